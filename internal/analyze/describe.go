@@ -1,0 +1,265 @@
+package analyze
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+
+	"sluice/internal/addrset"
+	"sluice/internal/flowset"
+	"sluice/internal/packet"
+	"sluice/internal/policy"
+	"sluice/internal/program"
+	"sluice/internal/reach"
+)
+
+// maxPieces bounds how finely one shift is described. Past it, the words cover more and say so.
+const maxPieces = 64
+
+// slab is the part of a shift that has one condition on addresses, in one family.
+type slab struct {
+	family   packet.Family
+	src, dst addrset.Set
+	live     flowset.Set
+	flows    flowset.Set
+	service  string
+}
+
+func (c *comparer) slabs(flows flowset.Set) (slabs []slab) {
+	prefix := ""
+	pieces, all := c.Pieces(flows, maxPieces)
+	if !all {
+		prefix = "part of "
+		pieces, _ = c.Pieces(c.Hull(flows), maxPieces)
+	}
+	var boxes [][]packet.Box
+	for _, p := range pieces {
+		i := slices.IndexFunc(slabs, func(s slab) bool { return s.live == p.Live && s.src.Equal(p.Src) && s.dst.Equal(p.Dst) })
+		if i < 0 {
+			i, slabs, boxes = len(slabs), append(slabs, slab{family: p.Family, src: p.Src, dst: p.Dst, live: p.Live}), append(boxes, nil)
+		}
+		boxes[i] = append(boxes[i], p.Box)
+	}
+	for i := range slabs {
+		s := &slabs[i]
+		s.flows = c.And(flows, c.Boxes(boxes[i]...), s.live)
+		s.service = prefix + c.serviceWords(s.family, c.Forget(c.Boxes(boxes[i]...), flowset.Src, flowset.Dst))
+	}
+	return slices.DeleteFunc(slabs, func(s slab) bool { return c.Real(s.flows) == flowset.Empty })
+}
+
+// phrase is one source, one destination and one service.
+type phrase struct {
+	source, dest, service string
+	pos                   policy.Pos
+	cause                 string
+}
+
+type sighting struct {
+	families map[packet.Family]bool
+	// dual says that the ends have addresses of both families, so that keeping to one is worth a word.
+	dual bool
+	// cell and flows are where to take an example from. natural says that its addresses are at home there.
+	cell    reach.Cell
+	flows   flowset.Set
+	natural bool
+}
+
+// describe puts a shift on one device into words.
+func (c *comparer) describe(s *shift, d *policy.Device) []Change {
+	personal := slices.ContainsFunc(s.cells, func(cell reach.Cell) bool { return !cell.Forwarded() }) && !d.Addresses.IsZero()
+	if s.described != nil && !personal {
+		return s.described
+	}
+	seen := map[phrase]*sighting{}
+	slabs := c.slabs(s.flows)
+	for _, slab := range slabs {
+		srcs, dsts := map[*reach.End]endWords{}, map[*reach.End]endWords{}
+		for _, cell := range s.cells {
+			src, dst := c.endWords(srcs, s, slab, cell.Src, flowset.Src, d), c.endWords(dsts, s, slab, cell.Dst, flowset.Dst, d)
+			if src.addrs.IsZero() || dst.addrs.IsZero() {
+				continue
+			}
+			p := phrase{source: src.text, dest: dst.text, service: slab.service}
+			p.pos, p.cause = c.cause(s, cell, d)
+			if seen[p] == nil {
+				seen[p] = &sighting{families: map[packet.Family]bool{}, dual: src.dual && dst.dual}
+			}
+			at := seen[p]
+			at.families[slab.family] = true
+			if natural := src.natural && dst.natural; at.flows == flowset.Empty || natural && !at.natural {
+				at.cell, at.natural, at.flows = cell, natural, c.And(slab.flows, c.Between(src.addrs, dst.addrs))
+			}
+		}
+	}
+	changes := c.mergePhrases(s, seen)
+	// A cause that points at the device itself is not the same for its twins.
+	if !personal && !slices.ContainsFunc(changes, func(change Change) bool { return change.Pos == d.Pos }) {
+		s.described = changes
+	}
+	return changes
+}
+
+// mergePhrases joins the destinations of each source, and then the sources that have the same destinations.
+func (c *comparer) mergePhrases(s *shift, seen map[phrase]*sighting) (changes []Change) {
+	type row struct {
+		dests []string
+		first *sighting
+	}
+	byText := func(a, b phrase) int {
+		return cmp.Or(cmp.Compare(a.source, b.source), cmp.Compare(a.dest, b.dest), cmp.Compare(a.service, b.service), cmp.Compare(a.cause, b.cause))
+	}
+	rows := map[phrase]*row{}
+	for _, p := range slices.SortedFunc(maps.Keys(seen), byText) {
+		at, dest := seen[p], p.dest
+		for family := range at.families {
+			if at.dual && len(at.families) == 1 {
+				p.service += fmt.Sprintf(" (%s)", family)
+			}
+		}
+		if p.dest = ""; rows[p] == nil {
+			rows[p] = &row{first: at}
+		}
+		rows[p].dests = append(rows[p].dests, dest)
+	}
+
+	index := map[phrase]int{}
+	for _, p := range slices.SortedFunc(maps.Keys(rows), byText) {
+		r, source := rows[p], p.source
+		p.source, p.dest = "", strings.Join(r.dests, "\n")
+		if i, ok := index[p]; ok {
+			changes[i].Source = append(changes[i].Source, source)
+			continue
+		}
+		h, facts := c.Example(c.Real(r.first.flows))
+		index[p] = len(changes)
+		changes = append(changes, Change{
+			Source: []string{source}, Dest: r.dests, Service: p.service, Before: outcomeWords(s.before, s.after), After: outcomeWords(s.after, s.before),
+			Pos: p.pos, Cause: p.cause, Given: strings.TrimSpace(factWords(facts)),
+			Example: packet.Flow{Header: h, In: r.first.cell.Src.Interface(h.Src), Out: r.first.cell.Dst.Interface(h.Dst)},
+		})
+	}
+	return changes
+}
+
+func outcomeWords(a, other packet.Action) string {
+	if a == packet.Pass && !other.Refuses() {
+		return "untranslated"
+	}
+	return a.String()
+}
+
+// endWords describes one end of a slab within a cell.
+type endWords struct {
+	text  string
+	addrs addrset.Set
+	// dual says that the text stands for addresses of both families.
+	dual bool
+	// natural says that some of the addresses belong to the end's zone, and are not merely forged there.
+	natural bool
+}
+
+func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, end *reach.End, field flowset.Field, d *policy.Device) endWords {
+	w, ok := cache[end]
+	if ok {
+		return w
+	}
+	asked, terms := slab.src, s.terms(field)
+	if field == flowset.Dst {
+		asked = slab.dst
+	}
+	whole := slab.family.Part(end.Addrs)
+	w.addrs = asked.Intersect(whole)
+	if w.addrs.IsZero() {
+		cache[end] = w
+		return w
+	}
+
+	zone, was := c.zoneWords(end, newZones, terms), c.zoneWords(end, oldZones, terms)
+	home := c.homeAddrs(end)
+	w.natural = home.Overlaps(w.addrs) && (!end.Own || w.addrs.Equal(whole))
+	moved := zone != was || c.before == c.after && className(end.Classes[oldTable]) != className(end.Classes[newTable]) && !end.Addrs.Covers(home)
+	switch {
+	case !w.addrs.Equal(whole):
+		w.text = c.narrowedWords(zone, w.addrs, whole, terms)
+	case moved && end.Addrs.Len() <= listed:
+		w.text = zone + ":" + addrWords(end.Addrs)
+	default:
+		w.text, w.dual = zone, !home.V4().IsZero() && !home.V6().IsZero()
+	}
+	w.text += c.liveWords(slab.live, field, strings.Contains(w.text, ":"))
+	if zone != was {
+		w.text += " (was " + was + ")"
+	}
+
+	if end.Own && !d.Addresses.IsZero() && (w.addrs.Overlaps(d.Addresses) || !w.addrs.Equal(whole) || zone != policy.FW) {
+		w.addrs = w.addrs.Intersect(d.Addresses)
+		w.natural = true
+	} else if w.natural {
+		w.addrs = w.addrs.Intersect(home)
+	}
+	cache[end] = w
+	return w
+}
+
+// terms returns what the deciding rules ask of one end.
+func (s *shift) terms(field flowset.Field) (terms []program.Term) {
+	for _, rule := range []*program.Rule{s.nowRule, s.wasRule} {
+		if rule != nil {
+			end := map[flowset.Field]program.End{flowset.Src: rule.Source, flowset.Dst: rule.Dest}[field]
+			terms = slices.Concat(terms, end.Any, end.Not)
+		}
+	}
+	return terms
+}
+
+// homeAddrs returns the addresses that an end's zones are meant to have.
+func (c *comparer) homeAddrs(end *reach.End) addrset.Set {
+	leaves := c.leaves(end.Classes[newZones], c.after.Policy)
+	if len(leaves) != 1 {
+		return end.Addrs
+	}
+	if z := c.after.Policy.Zones[leaves[0]]; len(z.Subnets) > 0 && z.Owned.Overlaps(end.Addrs) {
+		return z.Owned
+	}
+	return c.after.Policy.Unowned.Minus(unroutable)
+}
+
+func className(c *program.Class) string {
+	if c == nil {
+		return ""
+	}
+	return c.Name()
+}
+
+// realZones returns a class's zones without the pseudo-zones.
+func realZones(class *program.Class) []string {
+	if class == nil {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(class.Zones), func(z string) bool { return z == program.OwnZone || strings.HasPrefix(z, program.Via("")) })
+}
+
+// leaves returns a class's zones without their ancestors.
+func (c *comparer) leaves(class *program.Class, p *policy.Policy) []string {
+	zones := realZones(class)
+	return slices.DeleteFunc(slices.Clone(zones), func(name string) bool {
+		return slices.ContainsFunc(zones, func(other string) bool { return other != name && slices.Contains(p.Zones[other].Lineage(), name) })
+	})
+}
+
+func (c *comparer) zoneWords(end *reach.End, table int, terms []program.Term) string {
+	leaves := c.leaves(end.Classes[table], map[int]*Revision{oldZones: c.before, newZones: c.after}[table].Policy)
+	namesZone := slices.ContainsFunc(terms, func(t program.Term) bool { return t.Zone != program.OwnZone && t.Zone != program.AnyZone })
+	switch {
+	case end.Own && (len(leaves) == 0 || !namesZone):
+		return policy.FW
+	case len(leaves) == 0:
+		return "no zone"
+	case len(leaves) > 1 && packet.LinkScoped.Covers(end.Addrs):
+		return "link-local " + strings.Join(leaves, "/")
+	}
+	return strings.Join(leaves, "/")
+}

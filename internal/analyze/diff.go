@@ -1,0 +1,177 @@
+package analyze
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"reflect"
+	"slices"
+
+	"sluice/internal/compile"
+	"sluice/internal/flowset"
+	"sluice/internal/packet"
+	"sluice/internal/policy"
+	"sluice/internal/program"
+	"sluice/internal/reach"
+)
+
+// Diff is what changes from one revision to the next.
+type Diff struct {
+	Opened []Change `json:"opened"`
+	Closed []Change `json:"closed"`
+	// Translated are permitted flows whose translation changes. Their open connections end.
+	Translated []Change       `json:"translated"`
+	Moves      []compile.Move `json:"moves"`
+	// Changed are the devices whose program changes, whether or not any flow does.
+	Changed []string `json:"changed_devices"`
+	Added   []string `json:"added_devices"`
+	Removed []string `json:"removed_devices"`
+	// Groups are the live groups whose definition changes, which no list of flows can show.
+	Groups []string `json:"changed_live_groups"`
+	// Incomplete says that the flows were too costly to list, so the three lists of them are empty.
+	Incomplete bool `json:"incomplete,omitempty"`
+}
+
+// Change is a set of flows that fare differently on some devices, for one reason.
+type Change struct {
+	Devices []string `json:"devices"`
+	Source  []string `json:"source"`
+	Dest    []string `json:"dest"`
+	Service string   `json:"service"`
+	// Before and After are the verdict or the translation.
+	Before string `json:"before"`
+	After  string `json:"after"`
+	// Pos is the line that causes the change. It is in the old policy if the cause is that it was removed.
+	policy.Pos
+	Cause   string      `json:"cause"`
+	Example packet.Flow `json:"example"`
+	// Given says what the example needs of live groups.
+	Given string `json:"example_given,omitempty"`
+}
+
+// Compare returns the difference between two revisions. A nil before is a fleet with no policy yet.
+func Compare(before, after *Revision) Diff {
+	if before == nil {
+		return Diff{Added: slices.Sorted(maps.Keys(after.Devices))}
+	}
+	diff := Diff{Moves: compile.Moves(before.Policy, after.Policy)}
+	for _, d := range policy.Sorted(after.Policy.Devices) {
+		if old, ok := before.Devices[d.Name]; !ok {
+			diff.Added = append(diff.Added, d.Name)
+		} else if old.Program.Hash() != after.Devices[d.Name].Program.Hash() {
+			diff.Changed = append(diff.Changed, d.Name)
+		}
+	}
+	for _, d := range policy.Sorted(before.Policy.Devices) {
+		if after.Devices[d.Name] == nil {
+			diff.Removed = append(diff.Removed, d.Name)
+		}
+	}
+	for _, g := range after.Policy.LiveGroups() {
+		if old := before.Policy.Groups[g.Name]; old != nil && !sameMembers(*old, *g) {
+			diff.Groups = append(diff.Groups, g.Name)
+		}
+	}
+
+	var opened, closed, translated changeList
+	err := reach.Compute(flowset.DefaultBudget, func(s *reach.Space) {
+		c := newComparer(s, before, after)
+		for _, name := range diff.Changed {
+			d, was, now := after.Policy.Devices[name], before.Devices[name], after.Devices[name]
+			for _, stage := range program.Stages {
+				for _, shift := range c.shifts(was, now, stage, flowset.All) {
+					into := &translated
+					if stage == program.Filter {
+						into = map[bool]*changeList{true: &closed, false: &opened}[shift.after.Refuses()]
+					}
+					into.add(name, c.describe(shift, d))
+				}
+			}
+			opened.add(name, allowanceChanges(s, before.Policy.Devices[name], d, packet.Deny, packet.Pass))
+			closed.add(name, allowanceChanges(s, d, before.Policy.Devices[name], packet.Pass, packet.Deny))
+		}
+	})
+	if diff.Incomplete = err != nil; !diff.Incomplete {
+		diff.Opened, diff.Closed, diff.Translated = opened.sorted(), closed.sorted(), translated.sorted()
+	}
+	return diff
+}
+
+func sameMembers(a, b policy.Group) bool {
+	a.Named, a.Refresh = b.Named, b.Refresh
+	return reflect.DeepEqual(a, b)
+}
+
+// Held describes the flows that the gates of some devices' programs are holding back.
+// It returns false if they were too costly to list.
+func (r *Revision) Held(programs map[string]*program.Program) ([]Change, bool) {
+	var held changeList
+	err := reach.Compute(flowset.DefaultBudget, func(s *reach.Space) {
+		c := newComparer(s, r, r)
+		earlier := map[string]*compile.Compiled{}
+		for _, name := range slices.Sorted(maps.Keys(programs)) {
+			now := r.Devices[name]
+			for _, g := range programs[name].Gates {
+				key := g.Stage.String() + g.Was.Hash() + now.Zones.Hash()
+				if earlier[key] == nil {
+					earlier[key] = &compile.Compiled{Program: &program.Program{}, Zones: now.Zones, ZonesOnArrival: now.ZonesOnArrival}
+					earlier[key].Program.Tables[g.Stage] = g.Was
+				}
+				for _, shift := range c.shifts(earlier[key], now, g.Stage, s.Boxes(g.Guard...)) {
+					if reach.Outcome(shift.after) == g.Outcome {
+						held.add(name, c.describe(shift, r.Policy.Devices[name]))
+					}
+				}
+			}
+		}
+	})
+	return held.sorted(), err == nil
+}
+
+// allowanceChanges lists what the interfaces of has allow and those of lacks do not.
+func allowanceChanges(s *reach.Space, lacks, has *policy.Device, before, after packet.Action) (changes []Change) {
+	for _, options := range has.Interfaces {
+		for _, a := range options.Allow {
+			if slices.ContainsFunc(lacks.Interfaces, func(o policy.Interface) bool {
+				return o.Pattern.Matches(string(options.Pattern)) && slices.Contains(o.Allow, a)
+			}) {
+				continue
+			}
+			example, _ := s.Example(s.Boxes(a.Boxes(packet.Inbound)...))
+			changes = append(changes, Change{
+				Source: []string{"interface " + string(options.Pattern)}, Dest: []string{policy.FW}, Service: string(a),
+				Before: before.String(), After: after.String(), Example: packet.Flow{Header: example, In: string(options.Pattern)},
+				Pos: has.Pos, Cause: "the interface options of the device at " + has.Pos.Short(),
+			})
+		}
+	}
+	return changes
+}
+
+// changeList merges the changes that read the same on different devices.
+type changeList struct {
+	byText map[string]*Change
+}
+
+func (l *changeList) add(device string, changes []Change) {
+	if l.byText == nil {
+		l.byText = map[string]*Change{}
+	}
+	for _, c := range changes {
+		text := fmt.Sprint(c.Source, c.Dest, c.Service, c.Before, c.After, c.Cause)
+		if l.byText[text] == nil {
+			l.byText[text] = &c
+		}
+		if merged := l.byText[text]; len(merged.Devices) == 0 || merged.Devices[len(merged.Devices)-1] != device {
+			merged.Devices = append(merged.Devices, device)
+		}
+	}
+}
+
+func (l *changeList) sorted() (out []Change) {
+	for _, text := range slices.Sorted(maps.Keys(l.byText)) {
+		out = append(out, *l.byText[text])
+	}
+	slices.SortStableFunc(out, func(a, b Change) int { return cmp.Or(cmp.Compare(a.File, b.File), a.Line-b.Line) })
+	return out
+}

@@ -1,0 +1,196 @@
+package analyze
+
+import (
+	"cmp"
+	"slices"
+
+	"sluice/internal/addrset"
+	"sluice/internal/compile"
+	"sluice/internal/flowset"
+	"sluice/internal/packet"
+	"sluice/internal/policy"
+	"sluice/internal/program"
+	"sluice/internal/reach"
+)
+
+// The tables of a comparison's cells.
+const (
+	oldTable = iota
+	newTable
+	oldZones
+	newZones
+)
+
+// shift is a set of flows that one entry decided and another now decides otherwise, in some cells.
+type shift struct {
+	shiftKey
+	cells []reach.Cell
+	// described caches the words, for devices that declare no addresses.
+	described []Change
+}
+
+type shiftKey struct {
+	before, after packet.Action
+	// was and now are the deciding entries. Nil is the default.
+	was, now *policy.Origin
+	// wasRule and nowRule are their compiled forms.
+	wasRule, nowRule *program.Rule
+	// wasKept and nowKept say whether the other table has that rule too.
+	wasKept, nowKept bool
+	// flows still has to be cut down to each cell.
+	flows flowset.Set
+}
+
+// comparer finds the shifts between two revisions, once for all devices that are alike.
+type comparer struct {
+	*reach.Space
+	before, after *Revision
+	found         map[comparison][]*shift
+	services      []*policy.Service
+}
+
+type comparison struct {
+	was, now *compile.Compiled
+	stage    program.Stage
+	scope    flowset.Set
+}
+
+func newComparer(s *reach.Space, before, after *Revision) *comparer {
+	services := slices.Concat(policy.Sorted(after.Policy.Services), policy.Sorted(before.Policy.Services), policy.BuiltinServices())
+	return &comparer{s, before, after, map[comparison][]*shift{}, services}
+}
+
+func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope flowset.Set) []*shift {
+	key := comparison{was, now, stage, scope}
+	shifts, ok := c.found[key]
+	if ok {
+		return shifts
+	}
+	oldT, newT := was.Program.Tables[stage], now.Program.Tables[stage]
+	inOld, inNew := ruleIDs(oldT), ruleIDs(newT)
+	byKey := map[shiftKey]*shift{}
+	for cell := range c.ChangedCells(scope, oldT, newT, zonesAt(was, stage), zonesAt(now, stage)) {
+		oldList, newList := cell.List(oldTable), cell.List(newTable)
+		changed := c.changed(cell, oldList, newList, scope, stage, now)
+		for after, decided := range c.firstMatches(newList, changed) {
+			for before, flows := range c.firstMatches(oldList, decided) {
+				k := shiftKey{before: before.Action, after: after.Action, flows: flows}
+				if before.Case >= 0 {
+					k.wasRule, k.was = entryAt(was, stage, oldList.Cases[before.Case])
+					k.wasKept = inNew[k.wasRule.ID]
+				}
+				if after.Case >= 0 {
+					k.nowRule, k.now = entryAt(now, stage, newList.Cases[after.Case])
+					k.nowKept = inOld[k.nowRule.ID]
+				}
+				if byKey[k] == nil {
+					byKey[k] = &shift{shiftKey: k}
+					shifts = append(shifts, byKey[k])
+				}
+				byKey[k].cells = append(byKey[k].cells, cell)
+			}
+		}
+	}
+	c.found[key] = shifts
+	return shifts
+}
+
+// changed returns the flows whose outcome differs between a cell's two lists.
+func (c *comparer) changed(cell reach.Cell, oldList, newList reach.List, scope flowset.Set, stage program.Stage, now *compile.Compiled) flowset.Set {
+	changed := flowset.Empty
+	note := func(outcome packet.Action, flows flowset.Set) {
+		if stage != program.Filter {
+			// A new translation only matters where the filter lets something through.
+			carried := c.Carried(now.Program, stage, outcome, cell.Within(c.ForgetLive(flows)), addrset.Set{})
+			if carried == flowset.Empty {
+				return
+			}
+		}
+		changed = c.Or(changed, flows)
+	}
+	c.Gains(oldList, newList, scope, note)
+	if stage == program.Filter {
+		c.Gains(newList, oldList, scope, note)
+	}
+	return changed
+}
+
+// firstMatches yields each step of a list with the part of the flows that it decides.
+func (c *comparer) firstMatches(l reach.List, flows flowset.Set) func(func(reach.Step, flowset.Set) bool) {
+	return func(yield func(reach.Step, flowset.Set) bool) {
+		if flows == flowset.Empty {
+			return
+		}
+		for _, step := range c.Steps(l, flows) {
+			decided := c.And(flows, step.Match)
+			if flows = c.Minus(flows, decided); decided != flowset.Empty && !yield(step, decided) {
+				return
+			}
+		}
+	}
+}
+
+func ruleIDs(t *program.Table) map[string]bool {
+	ids := make(map[string]bool, len(t.Rules))
+	for _, r := range t.Rules {
+		ids[r.ID] = true
+	}
+	return ids
+}
+
+func entryAt(c *compile.Compiled, stage program.Stage, k program.Case) (*program.Rule, *policy.Origin) {
+	if c.Origins[stage] == nil {
+		return c.Program.Tables[stage].Rules[k.Index], nil // A gate's table has outlived its policy.
+	}
+	return c.Program.Tables[stage].Rules[k.Index], c.Origins[stage][k.Index]
+}
+
+// zonesAt returns the table that names the zones of a stage's ends.
+func zonesAt(c *compile.Compiled, stage program.Stage) *program.Table {
+	if stage == program.DNAT {
+		return c.ZonesOnArrival
+	}
+	return c.Zones
+}
+
+// cause finds the line that is to blame for a shift in a cell, and says what it did.
+func (c *comparer) cause(s *shift, cell reach.Cell, d *policy.Device) (policy.Pos, string) {
+	deciding := "no rule or policy matches"
+	if s.now != nil {
+		deciding = cite(s.now) + " decides"
+	}
+	switch {
+	case s.now != nil && (!s.nowKept || c.before == c.after):
+		return s.now.Pos, cite(s.now)
+	case c.before == c.after:
+		return d.Pos, "a change to the device at " + d.Pos.Short()
+	case s.was != nil && !s.wasKept:
+		return s.was.Pos, "the removal of " + cite(s.was) + " of the old policy; " + deciding
+	}
+	for _, rule := range []*program.Rule{s.nowRule, s.wasRule} {
+		if rule == nil {
+			continue
+		}
+		for term := range rule.Terms() {
+			if old, g := c.before.Policy.Groups[term.Static], c.after.Policy.Groups[term.Static]; old != nil && g != nil && !old.Addrs.Equal(g.Addrs) {
+				return g.Pos, "the members of group " + g.Name + " at " + g.Pos.Short() + "; " + deciding
+			}
+		}
+	}
+	for _, end := range []*reach.End{cell.Src, cell.Dst} {
+		if slices.Equal(realZones(end.Classes[oldZones]), realZones(end.Classes[newZones])) {
+			continue
+		}
+		for _, name := range slices.Concat(realZones(end.Classes[newZones]), realZones(end.Classes[oldZones])) {
+			old, z := c.before.Policy.Zones[name], c.after.Policy.Zones[name]
+			if z != nil && (old == nil || !old.Owned.Equal(z.Owned) || !slices.Equal(old.Lineage(), z.Lineage())) {
+				return z.Pos, "the change to zone " + name + " at " + z.Pos.Short() + "; " + deciding
+			}
+		}
+		return d.Pos, "the zones of the device at " + d.Pos.Short() + "; " + deciding
+	}
+	if origin := cmp.Or(s.now, s.was); s.now != nil && s.was != nil {
+		return origin.Pos, cite(origin) + ", which now comes first"
+	}
+	return d.Pos, "a change to the device at " + d.Pos.Short() + "; " + deciding
+}

@@ -1,0 +1,190 @@
+// Package program describes what one device runs. It is all that an agent knows of a policy.
+//
+// Nothing in a program refers to the policy's text, so moving a line changes no program.
+// Programs and their tables are immutable once built, and are shared freely.
+package program
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+
+	"sluice/internal/packet"
+)
+
+// Format is the version of the encoded form. It rises whenever an older agent would misread a program.
+const Format = 1
+
+// Stage is one of the three decisions that a device makes about a flow, in order.
+type Stage int
+
+// The stages. DNAT sees a flow as it arrives; the other two see it after DNAT.
+const (
+	DNAT Stage = iota
+	Filter
+	SNAT
+)
+
+// Stages lists them in order.
+var Stages = [...]Stage{DNAT, Filter, SNAT}
+
+func (s Stage) String() string { return [...]string{"dnat", "filter", "snat"}[s] }
+
+// Program is a device's whole firewall, less the members of its live groups.
+type Program struct {
+	Builtins Builtins            `json:"builtins"`
+	Tables   [len(Stages)]*Table `json:"tables"`
+	Gates    []Gate              `json:"gates,omitzero"`
+
+	once        sync.Once
+	hash, shape string
+}
+
+// Builtins are the settings that come ahead of all tables, and that rollouts do not stage.
+type Builtins struct {
+	// Server is where agents reach the server. TCP to it always passes.
+	Server     []netip.AddrPort `json:"server,omitzero"`
+	Interfaces []Interface      `json:"interfaces,omitzero"`
+	Forwarding bool             `json:"forwarding,omitzero"`
+}
+
+// Interface holds the options of every interface that matches a pattern.
+type Interface struct {
+	Pattern packet.Pattern     `json:"pattern"`
+	Allow   []packet.Allowance `json:"allow,omitzero"`
+	MSS     uint16             `json:"mss,omitzero"`
+	PathMSS bool               `json:"path_mss,omitzero"`
+}
+
+// Gate holds back flows that a stage newly gives an outcome to. A flow in the guard to which the
+// stage gives Outcome is stopped, unless the earlier table Was gave it the same.
+type Gate struct {
+	Stage   Stage         `json:"stage"`
+	Outcome packet.Action `json:"outcome"`
+	Guard   []packet.Box  `json:"guard"`
+	// Was is only meaningful within the guard: rules that cannot match there are left out.
+	Was *Table `json:"was"`
+	// Now is the stage's own table, cut down likewise. A filter gate has none, since it only sees
+	// what the filter has accepted.
+	Now *Table `json:"now,omitzero"`
+}
+
+// WithGates returns the program with other gates.
+func (p *Program) WithGates(gates []Gate) *Program {
+	if len(gates) == 0 && len(p.Gates) == 0 {
+		return p
+	}
+	return &Program{Builtins: p.Builtins, Tables: p.Tables, Gates: gates}
+}
+
+// WithServer returns the program with more addresses of the server.
+func (p *Program) WithServer(more []netip.AddrPort) *Program {
+	next := &Program{Builtins: p.Builtins, Tables: p.Tables, Gates: p.Gates}
+	next.Builtins.Server = slices.Compact(slices.SortedFunc(slices.Values(slices.Concat(p.Builtins.Server, more)), netip.AddrPort.Compare))
+	return next
+}
+
+// Hash identifies the program's content.
+func (p *Program) Hash() string {
+	p.once.Do(p.digest)
+	return p.hash
+}
+
+// Shape is like Hash, but leaves out the members of static groups: programs of one shape differ
+// only by element operations.
+func (p *Program) Shape() string {
+	p.once.Do(p.digest)
+	return p.shape
+}
+
+func (p *Program) digest() {
+	outline := func(of func(*Table) string) string {
+		parts := []string{Digest(p.Builtins)}
+		for _, t := range p.Tables {
+			parts = append(parts, of(t))
+		}
+		for _, g := range p.Gates {
+			parts = append(parts, g.Stage.String(), g.Outcome.String(), Digest(g.Guard), g.Was.Hash())
+			if g.Now != nil {
+				parts = append(parts, of(g.Now))
+			}
+		}
+		return Digest(parts)
+	}
+	p.hash, p.shape = outline((*Table).Hash), outline((*Table).shapeHash)
+}
+
+// Digest returns a hash of a value's JSON form.
+func Digest[T any](v T) string {
+	h := sha256.New()
+	if err := json.NewEncoder(h).Encode(v); err != nil {
+		panic(err) // Only plain data is hashed.
+	}
+	return hex.EncodeToString(h.Sum(nil)[:16])
+}
+
+// LiveGroups returns the names of the live groups that the program refers to, sorted.
+func (p *Program) LiveGroups() []string {
+	names := map[string]bool{}
+	tables := slices.Clone(p.Tables[:])
+	for _, g := range p.Gates {
+		tables = append(tables, g.Was)
+	}
+	for _, t := range tables {
+		for term := range terms(t.Rules) {
+			if term.Live != "" {
+				names[term.Live] = true
+			}
+		}
+	}
+	return slices.Sorted(maps.Keys(names))
+}
+
+type envelope[T any] struct {
+	Format  int    `json:"format"`
+	Hash    string `json:"hash"`
+	Program T      `json:"program"`
+}
+
+// Encode returns the form in which a program is stored and sent.
+func (p *Program) Encode() []byte {
+	data, err := json.Marshal(envelope[*Program]{Format, p.Hash(), p})
+	if err != nil {
+		panic(err) // A program is plain data.
+	}
+	return data
+}
+
+// Decode reads what Encode wrote. It refuses a newer format and a program that does not match its hash.
+func Decode(data []byte) (*Program, error) {
+	var e envelope[json.RawMessage]
+	if err := json.Unmarshal(data, &e); err != nil {
+		return nil, fmt.Errorf("the program is damaged: %w", err)
+	}
+	if e.Format != Format {
+		return nil, fmt.Errorf("the program has format %d, and this version of Sluice reads format %d; upgrade Sluice on this machine", e.Format, Format)
+	}
+	p := new(Program)
+	if err := json.Unmarshal(e.Program, p); err != nil {
+		return nil, fmt.Errorf("the program is damaged: %w", err)
+	}
+	if !p.complete() || p.Hash() != e.Hash {
+		return nil, errors.New("the program is damaged: it does not match its hash")
+	}
+	return p, nil
+}
+
+func (p *Program) complete() bool {
+	for _, g := range p.Gates {
+		if !slices.Contains(Stages[:], g.Stage) || !g.Was.complete() || g.Stage != Filter && !g.Now.complete() {
+			return false
+		}
+	}
+	return !slices.ContainsFunc(p.Tables[:], func(t *Table) bool { return !t.complete() })
+}

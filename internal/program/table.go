@@ -1,0 +1,203 @@
+package program
+
+import (
+	"iter"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+
+	"sluice/internal/addrset"
+	"sluice/internal/packet"
+)
+
+// Table decides one stage: it puts each end of a flow in a class, and takes the first rule that matches.
+type Table struct {
+	Source Classifier `json:"source"`
+	Dest   Classifier `json:"dest"`
+	// Forwarded, if set, is the action for every flow that neither starts nor ends on the device.
+	Forwarded packet.Action `json:"forwarded,omitzero"`
+	Rules     []*Rule       `json:"rules,omitzero"`
+	// Default is the action where no rule matches, or an end is in no class.
+	Default packet.Action `json:"default"`
+	// Static holds the members of the static groups that the rules name.
+	Static map[string]addrset.Set `json:"static,omitzero"`
+
+	once        sync.Once
+	hash, shape string
+}
+
+// Classifier sorts one end of flows into classes.
+type Classifier struct {
+	// Own is for the device's own end.
+	Own []Class `json:"own,omitzero"`
+	// Links is for the other ends, most specific pattern first.
+	Links []Link `json:"links,omitzero"`
+}
+
+// Link has the classes behind the interfaces that a pattern wins. Their addresses are disjoint.
+type Link struct {
+	Pattern packet.Pattern `json:"pattern"`
+	Classes []Class        `json:"classes,omitzero"`
+}
+
+// Class is a set of addresses that rules cannot tell apart by zone.
+type Class struct {
+	// Zones are those of the class's zones and their ancestors that the table's rules name, sorted.
+	Zones []string    `json:"zones,omitzero"`
+	Addrs addrset.Set `json:"addrs"`
+}
+
+// The zones that no policy defines.
+const (
+	// AnyZone matches every class.
+	AnyZone = "all"
+	// OwnZone is among the zones of the device's own end.
+	OwnZone = "fw"
+)
+
+// Via is the pseudo-zone of the ends that are in a zone and are reached by an interface bound to it.
+func Via(zone string) string { return "via/" + zone }
+
+// Name tells the class from others that have other zones.
+func (c Class) Name() string {
+	if len(c.Zones) == 0 {
+		return AnyZone
+	}
+	return strings.Join(c.Zones, ".")
+}
+
+// On returns the classes behind an interface. The empty name is the device itself.
+func (c Classifier) On(iface string) []Class {
+	if iface == "" {
+		return c.Own
+	}
+	for _, link := range c.Links {
+		if link.Pattern.Matches(iface) {
+			return link.Classes
+		}
+	}
+	return nil
+}
+
+// Classify returns an end's class, or nil if it is in no zone.
+func (c Classifier) Classify(iface string, a netip.Addr) *Class {
+	classes := c.On(iface)
+	for i := range classes {
+		if classes[i].Addrs.Contains(a) {
+			return &classes[i]
+		}
+	}
+	return nil
+}
+
+// Rule gives an action to the flows that it matches.
+type Rule struct {
+	// ID is a digest of the other fields. Seal sets it.
+	ID      string         `json:"id"`
+	Source  End            `json:"source"`
+	Dest    End            `json:"dest"`
+	Traffic packet.Traffic `json:"traffic,omitzero"`
+	Action  packet.Action  `json:"action"`
+	Log     bool           `json:"log,omitzero"`
+	Limit   *packet.Limit  `json:"limit,omitzero"`
+	Comment string         `json:"comment,omitzero"`
+}
+
+// Seal returns the finished rule.
+func (r Rule) Seal() *Rule {
+	r.ID = ""
+	r.ID = Digest(r)[:16]
+	return &r
+}
+
+// End is a condition on one end: one of Any matches it, none of Not does, and it has one of Via's zones if there are any.
+type End struct {
+	Any []Term   `json:"any"`
+	Not []Term   `json:"not,omitzero"`
+	Via []string `json:"via,omitzero"`
+}
+
+// Term matches the ends in a zone, narrowed by at most one of a static group, a live group and addresses.
+type Term struct {
+	Zone   string      `json:"zone"`
+	Static string      `json:"static,omitzero"`
+	Live   string      `json:"live,omitzero"`
+	Addrs  addrset.Set `json:"addrs,omitzero"`
+}
+
+func (t Term) narrowed() bool { return t.Static != "" || t.Live != "" || !t.Addrs.IsZero() }
+
+// Covers reports whether the term's zone covers a class.
+func (t Term) Covers(c Class) bool { return t.Zone == AnyZone || slices.Contains(c.Zones, t.Zone) }
+
+// Terms yields the terms of both ends.
+func (r *Rule) Terms() iter.Seq[Term] { return terms([]*Rule{r}) }
+
+func terms(rules []*Rule) iter.Seq[Term] {
+	return func(yield func(Term) bool) {
+		for _, r := range rules {
+			for _, list := range [...][]Term{r.Source.Any, r.Source.Not, r.Dest.Any, r.Dest.Not} {
+				for _, t := range list {
+					if !yield(t) {
+						return
+					}
+				}
+			}
+		}
+	}
+}
+
+// WithRules returns the table with other rules, and only the static groups that they name.
+func (t *Table) WithRules(rules []*Rule) *Table {
+	next := &Table{Source: t.Source, Dest: t.Dest, Forwarded: t.Forwarded, Rules: rules, Default: t.Default}
+	for term := range terms(rules) {
+		if term.Static != "" {
+			if next.Static == nil {
+				next.Static = map[string]addrset.Set{}
+			}
+			next.Static[term.Static] = t.Static[term.Static]
+		}
+	}
+	return next
+}
+
+// Actions returns each action that the table can give once, the default first.
+func (t *Table) Actions() []packet.Action {
+	actions, seen := []packet.Action{t.Default}, map[packet.Action]bool{t.Default: true}
+	for _, r := range t.Rules {
+		if !seen[r.Action] {
+			actions, seen[r.Action] = append(actions, r.Action), true
+		}
+	}
+	return actions
+}
+
+// Hash identifies the table's content.
+func (t *Table) Hash() string {
+	t.once.Do(t.digest)
+	return t.hash
+}
+
+func (t *Table) shapeHash() string {
+	t.once.Do(t.digest)
+	return t.shape
+}
+
+func (t *Table) digest() {
+	parts := []string{Digest(t.Source), Digest(t.Dest), t.Forwarded.String(), t.Default.String()}
+	for _, r := range t.Rules {
+		parts = append(parts, r.ID)
+	}
+	t.shape = Digest(parts)
+	members := map[string]string{}
+	for name, set := range t.Static {
+		members[name] = set.Checksum()
+	}
+	t.hash = Digest([]string{t.shape, Digest(members)})
+}
+
+// complete reports whether a decoded table has all its parts, and rules that match their IDs.
+func (t *Table) complete() bool {
+	return t != nil && !slices.ContainsFunc(t.Rules, func(r *Rule) bool { return r == nil || r.Seal().ID != r.ID })
+}

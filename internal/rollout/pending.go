@@ -1,0 +1,125 @@
+package rollout
+
+import (
+	"slices"
+
+	"sluice/internal/flowset"
+	"sluice/internal/packet"
+	"sluice/internal/program"
+	"sluice/internal/reach"
+)
+
+// pending knows which flows the fleet has yet to close, and who has.
+type pending struct {
+	*reach.Space
+	// closing is each device's own part, already widened through NAT.
+	closing map[string]flowset.Set
+	// closers groups the devices by their part.
+	closers map[flowset.Set][]string
+	// once is what at least one device is closing, and twice what at least two are.
+	once, twice flowset.Set
+	moves       []pendingMove
+}
+
+type pendingMove struct {
+	flows    flowset.Set
+	awaiting []string
+}
+
+func newPending(s *reach.Space, f *Fleet) *pending {
+	p := &pending{Space: s, closing: map[string]flowset.Set{}, closers: map[flowset.Set][]string{}}
+	translations := p.translations(f)
+	widened := map[flowset.Set]flowset.Set{flowset.Empty: flowset.Empty}
+	for _, name := range f.Names() {
+		d := f.Devices[name]
+		if !d.counts() || !d.behind() {
+			continue
+		}
+		own := p.closingOf(d)
+		if _, ok := widened[own]; !ok {
+			widened[own] = s.Widen(own, translations)
+		}
+		closing := widened[own]
+		p.closing[name], p.closers[closing] = closing, append(p.closers[closing], name)
+		p.once, p.twice = s.Or(p.once, closing), s.Or(p.twice, s.And(p.once, closing))
+	}
+	for _, m := range f.Moves {
+		p.moves = append(p.moves, pendingMove{s.Or(s.Addrs(flowset.Src, m.Subnets), s.Addrs(flowset.Dst, m.Subnets)), f.awaiting(m)})
+	}
+	return p
+}
+
+// mayRun returns every program that a device may be running.
+func mayRun(d Device) (programs []*program.Program) {
+	for _, h := range d.Handed {
+		programs = append(programs, h.Program)
+	}
+	if d.Confirmed == 0 && d.Target != nil {
+		unfiltered := &program.Program{Tables: d.Target.Tables}
+		unfiltered.Tables[program.Filter] = &program.Table{Default: packet.Pass}
+		if d.Target.Tables[program.Filter].Forwarded == packet.Deny {
+			unfiltered.Tables[program.Filter].Forwarded = packet.Deny // A host is on nobody else's path.
+		}
+		programs = append(programs, unfiltered)
+	}
+	return programs
+}
+
+// closingOf returns the flows that a device may be carrying and that its target refuses or translates otherwise.
+func (p *pending) closingOf(d Device) flowset.Set {
+	var sets []flowset.Set
+	own := d.Addresses()
+	for _, running := range mayRun(d) {
+		for _, stage := range program.Stages {
+			for outcome, flows := range p.Gained(d.Target.Tables[stage], running.Tables[stage], reach.GatesOf(running, stage), flowset.All) {
+				sets = append(sets, p.Carried(running, stage, outcome, p.At(flows, own), own))
+			}
+		}
+	}
+	return p.Or(sets...)
+}
+
+// translations returns every NAT that is or will be in force on an enrolled device.
+func (p *pending) translations(f *Fleet) (all []reach.Translation) {
+	for _, name := range f.Names() {
+		d := f.Devices[name]
+		if !d.Enrolled {
+			continue
+		}
+		seen := map[string]bool{}
+		for _, running := range append(mayRun(d), d.Target) {
+			for _, stage := range []program.Stage{program.DNAT, program.SNAT} {
+				if running != nil && len(running.Tables[stage].Rules) > 0 && !seen[running.Tables[stage].Hash()] {
+					seen[running.Tables[stage].Hash()] = true
+					all = append(all, p.Translations(running.Tables[stage], d.Addresses())...)
+				}
+			}
+		}
+	}
+	return all
+}
+
+// of returns the flows that one device must not open yet.
+func (p *pending) of(name string) flowset.Set {
+	flows := p.Or(p.twice, p.Minus(p.once, p.closing[name]))
+	for _, m := range p.moves {
+		flows = p.Or(flows, m.flows)
+	}
+	return flows
+}
+
+// blockers names the devices whose confirmation some held flows wait for, the holder perhaps among them.
+func (p *pending) blockers(holder string, held flowset.Set) (names []string) {
+	for closing, closers := range p.closers {
+		if p.Overlap(closing, held) {
+			names = append(names, slices.DeleteFunc(slices.Clone(closers), func(name string) bool { return name == holder })...)
+		}
+	}
+	for _, m := range p.moves {
+		if p.Overlap(m.flows, held) {
+			names = append(names, m.awaiting...)
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
+}

@@ -1,0 +1,151 @@
+package rollout
+
+import (
+	"slices"
+
+	"sluice/internal/addrset"
+	"sluice/internal/program"
+)
+
+// Phase says where a device stands in a rollout.
+type Phase string
+
+// The phases. A staged change takes a device through Closing, Holding and Opening.
+const (
+	Unenrolled Phase = "unenrolled"
+	Unmanaged  Phase = "unmanaged" // Enrolled, but no longer in the policy. It keeps what it has.
+	Applying   Phase = "applying"  // It has a program to confirm, and nobody waits for that.
+	Closing    Phase = "closing"   // It has a program to confirm before held flows can open.
+	Holding    Phase = "holding"   // It has confirmed, and holds flows back for other devices.
+	Opening    Phase = "opening"   // It has only the lifting of holds left to confirm.
+	Converged  Phase = "converged"
+)
+
+// Addresses returns all that are known to be the device's.
+func (d Device) Addresses() addrset.Set { return d.Declared.Union(d.Reported) }
+
+// Latest returns the last handout, if there is one.
+func (d Device) Latest() (Handout, bool) {
+	if len(d.Handed) == 0 {
+		return Handout{}, false
+	}
+	return d.Handed[len(d.Handed)-1], true
+}
+
+// Floor returns the handout last confirmed, if there is one.
+func (d Device) Floor() (Handout, bool) {
+	if d.Confirmed == 0 {
+		return Handout{}, false
+	}
+	return d.Handed[0], true
+}
+
+func (d Device) granted() *program.Program {
+	latest, _ := d.Latest()
+	return latest.Program
+}
+
+// Current reports whether the device has confirmed the program that it should be running now.
+func (d Device) Current() bool {
+	return d.Confirmed != 0 && len(d.Handed) == 1 && d.Next != nil && d.Handed[0].Program.Hash() == d.Next.Hash()
+}
+
+// counts reports whether other devices wait for this one.
+func (d Device) counts() bool { return d.Enrolled && d.Target != nil && !d.Skipped }
+
+// behind reports whether the device may be running other tables than its target's.
+func (d Device) behind() bool {
+	return d.Confirmed == 0 || slices.ContainsFunc(d.Handed, func(h Handout) bool {
+		return slices.ContainsFunc(program.Stages[:], func(s program.Stage) bool {
+			return h.Program.Tables[s].Hash() != d.Target.Tables[s].Hash()
+		})
+	})
+}
+
+// Holding reports whether any device has a hold.
+func (f *Fleet) Holding() bool {
+	for _, d := range f.Devices {
+		if d.Next != nil && len(d.Next.Gates) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// Phases returns each device's phase.
+func (f *Fleet) Phases() map[string]Phase {
+	phases, staged := make(map[string]Phase, len(f.Devices)), f.Holding()
+	for name, d := range f.Devices {
+		switch {
+		case !d.Enrolled:
+			phases[name] = Unenrolled
+		case d.Target == nil:
+			phases[name] = Unmanaged
+		case d.Current() && len(d.Next.Gates) > 0:
+			phases[name] = Holding
+		case d.Current():
+			phases[name] = Converged
+		case !d.behind() && len(d.Handed[0].Program.Gates) > 0:
+			phases[name] = Opening
+		case staged:
+			phases[name] = Closing
+		default:
+			phases[name] = Applying
+		}
+	}
+	return phases
+}
+
+// WaitingFor names the devices that have a program to confirm, less the skipped ones.
+func (f *Fleet) WaitingFor() []string {
+	return slices.DeleteFunc(f.Names(), func(name string) bool { return !f.Devices[name].counts() || f.Devices[name].Current() })
+}
+
+// Converged reports whether every device that counts has confirmed its target.
+func (f *Fleet) Converged() bool {
+	for _, d := range f.Devices {
+		if d.counts() && (!d.Current() || len(d.Next.Gates) > 0) {
+			return false
+		}
+	}
+	return true
+}
+
+// awaiting names the devices that a move affects and that have not confirmed a revision with it.
+func (f *Fleet) awaiting(m Move) (names []string) {
+	seen := map[*program.Table]string{}
+	zoning := func(t *program.Table) string {
+		if seen[t] == "" {
+			seen[t] = program.Digest([]program.Classifier{within(t.Source, m.Subnets), within(t.Dest, m.Subnets)})
+		}
+		return seen[t]
+	}
+	for _, name := range f.Names() {
+		d := f.Devices[name]
+		if d.counts() && slices.ContainsFunc(d.Handed, func(h Handout) bool {
+			return h.Revision < m.Revision && slices.ContainsFunc(program.Stages[:], func(s program.Stage) bool {
+				return zoning(h.Program.Tables[s]) != zoning(d.Target.Tables[s])
+			})
+		}) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// within cuts a classifier down to some addresses.
+func within(c program.Classifier, addrs addrset.Set) program.Classifier {
+	cut := func(classes []program.Class) (out []program.Class) {
+		for _, class := range classes {
+			if class.Addrs = class.Addrs.Intersect(addrs); !class.Addrs.IsZero() {
+				out = append(out, class)
+			}
+		}
+		return out
+	}
+	out := program.Classifier{Own: cut(c.Own)}
+	for _, link := range c.Links {
+		out.Links = append(out.Links, program.Link{Pattern: link.Pattern, Classes: cut(link.Classes)})
+	}
+	return out
+}
