@@ -1,0 +1,233 @@
+package nft_test
+
+import (
+	"flag"
+	"net/netip"
+	"testing"
+
+	"github.com/google/go-cmp/cmp"
+
+	"sluice/internal/analyze"
+	"sluice/internal/flowset"
+	"sluice/internal/nft"
+	"sluice/internal/packet"
+	"sluice/internal/policytest"
+	"sluice/internal/program"
+	"sluice/internal/reach"
+	"sluice/internal/rollout"
+)
+
+var policies = flag.Int("policies", 60, "how many random policies each test tries")
+
+const flowsPerPolicy = 150
+
+// route returns what the rig does with a flow once it is translated.
+func route(via string) func(packet.Flow, packet.Action) packet.Flow {
+	return func(f packet.Flow, action packet.Action) packet.Flow {
+		own, wasOwn := f.Dst, f.Out == ""
+		f.Header, f.Out = action.Rewrite(f.Header, ownAddress(f.In, f.Family())), via
+		if action.Verb == packet.Redirect || wasOwn && f.Dst == own {
+			f.Out = ""
+		}
+		return f
+	}
+}
+
+// randomFlow prefers interfaces on which the addresses belong, since rules never see the other flows.
+func randomFlow(r policytest.Rand, e *analyze.Evaluator) (f packet.Flow, via string) {
+	f, via = policytest.Flow(r), policytest.Pick(r, policytest.Interfaces...)
+	for range 3 {
+		if f.In != "" && len(e.Zones(f.In, f.Src)) == 0 {
+			f.In = policytest.Pick(r, policytest.Interfaces...)
+		}
+		if len(e.Zones(via, f.Dst)) == 0 {
+			via = policytest.Pick(r, policytest.Interfaces...)
+		}
+	}
+	if f.Out != "" {
+		f.Out = via
+	}
+	return f, via
+}
+
+// expect returns what the rig should see of a passage, and false if the kernel's own rules get in the way.
+func expect(p program.Passage) (want sighting, comparable bool) {
+	f := p.Judged
+	if packet.LinkScoped.Contains(f.Src) && f.Out != "" || f.Src == f.Dst {
+		return want, false
+	}
+	if want.Verdict = p.Verdict.Verb; p.Passes() {
+		want.Header = p.SNAT.Rewrite(f.Header, ownAddress(f.Out, f.Family()))
+	}
+	return want, true
+}
+
+func agree(f packet.Flow, got, want sighting) bool {
+	if want.Verdict == packet.Reject && (!f.Proto.HasPorts() || packet.LinkScoped.Contains(f.Src) || packet.LinkScoped.Contains(f.Dst)) {
+		return got.Verdict != packet.Accept // The kernel does not answer all of these.
+	}
+	if f.Dst.IsLinkLocalUnicast() && want.Header.Src != f.Src || want.Header.Dst == ownAddress(f.In, f.Family()) && f.Family() == packet.IPv6 {
+		// The kernel may choose the interface's link-local address.
+		got.Header.Src, got.Header.Dst = want.Header.Src, want.Header.Dst
+	}
+	return got == want
+}
+
+func TestEvaluatorDiagramAndKernelAgree(t *testing.T) {
+	rig := newRig(newDevice(t))
+	server := []netip.AddrPort{netip.MustParseAddrPort("10.1.0.5:8080"), netip.MustParseAddrPort("[2001:db8:1::5]:8080")}
+	type kind struct {
+		packet.Family
+		packet.Verb
+	}
+	seen := map[kind]int{}
+	for seed := range *policies {
+		r := policytest.Seed(seed)
+		files, members := policytest.NewDraft(r, 1, 14).Files(), policytest.Members(r)
+		revision := must(analyze.Load(files, server))
+		compiled := revision.Devices["d0"].Program
+		decoded := must(program.Decode(compiled.Encode()))
+		rig.apply(nft.Lower(decoded).WithMembers(members))
+		plain := &analyze.Evaluator{Policy: revision.Policy, Device: revision.Policy.Devices["d0"], Members: members, Server: server}
+		judge := program.NewJudge(decoded, members)
+
+		err := reach.Compute(flowset.DefaultBudget, func(s *reach.Space) {
+			for range flowsPerPolicy {
+				f, via := randomFlow(r, plain)
+				p := program.Passage{Judged: f, DNAT: plain.DNAT(f).Action}
+				if p.DNAT != packet.Pass {
+					p.Judged = route(via)(f, p.DNAT)
+				}
+				p.Verdict, p.SNAT = plain.Filter(p.Judged).Action, plain.SNAT(p.Judged).Action
+
+				if got := judge.Follow(f, route(via)); got != p {
+					t.Fatalf("seed %d, %+v:\nthe program gives %+v\nthe policy gives  %+v\n%s", seed, f, got, p, files[0].Text)
+				}
+				if !inDiagram(s, compiled.Tables[program.DNAT], f, p.DNAT, members) || !inDiagram(s, compiled.Tables[program.SNAT], p.Judged, p.SNAT, members) ||
+					!compiled.Builtins.Pass(p.Judged) && !inDiagram(s, compiled.Tables[program.Filter], p.Judged, p.Verdict, members) {
+					t.Fatalf("seed %d, %+v: the diagram does not give %+v\n%s", seed, f, p, files[0].Text)
+				}
+				if want, ok := expect(p); ok {
+					if got := rig.send(f, via); !agree(f, got, want) {
+						t.Fatalf("seed %d, %+v in %q out %q:\nthe kernel gives %+v\nthe policy gives %+v\n%s", seed, f, f.In, f.Out, got, want, files[0].Text)
+					}
+					for _, a := range []packet.Action{p.Verdict, p.DNAT, p.SNAT} {
+						if a == p.Verdict || p.Passes() {
+							seen[kind{f.Family(), a.Verb}]++
+						}
+					}
+				}
+			}
+		})
+		rig.check(err)
+	}
+	for _, family := range packet.Families {
+		for _, verb := range []packet.Verb{packet.Accept, packet.Drop, packet.Reject, packet.DNAT, packet.Redirect, packet.SNAT, packet.Masquerade} {
+			if seen[kind{family, verb}] == 0 {
+				t.Errorf("no %s packet met %s, so the test says nothing about that", family, verb)
+			}
+		}
+	}
+	t.Log(seen)
+}
+
+func inDiagram(s *reach.Space, table *program.Table, f packet.Flow, action packet.Action, members program.Members) bool {
+	list := s.List(table, table.Source.Classify(f.In, f.Src), table.Dest.Classify(f.Out, f.Dst), f.In != "" && f.Out != "")
+	return s.Contains(s.Gives(list, reach.Outcome(action), flowset.All), f.Header, func(m flowset.Membership) bool {
+		return members[m.Group].Contains(map[flowset.Field]netip.Addr{flowset.Src: f.Src, flowset.Dst: f.Dst}[m.End])
+	})
+}
+
+// heldProgram returns d0's program after some random revisions that d1 never hears of.
+func heldProgram(r policytest.Rand, budget int) (*program.Program, *analyze.Revision) {
+	fleet := &rollout.Fleet{Devices: map[string]rollout.Device{}}
+	draft := policytest.NewDraft(r, 2, 8)
+	var revision *analyze.Revision
+	for n := range 4 {
+		revision = must(analyze.Load(draft.Files(), nil))
+		fleet.Revise(n+1, map[string]rollout.Goal{"d0": {Program: revision.Devices["d0"].Program}, "d1": {Program: revision.Devices["d1"].Program}}, nil)
+		if n == 0 {
+			fleet.Enroll("d0")
+			fleet.Enroll("d1")
+			fleet.Connect("d0", 0, "")
+		}
+		fleet.Advance(budget)
+		draft = draft.Edit(r).Edit(r).Edit(r)
+	}
+	return must(program.Decode(fleet.Devices["d0"].Next.Encode())), revision
+}
+
+func TestKernelHoldsWhatGatesHold(t *testing.T) {
+	rig := newRig(newDevice(t))
+	held, gates := 0, map[program.Stage]int{}
+	for seed := range *policies {
+		r := policytest.Seed(seed)
+		p, revision := heldProgram(r, policytest.Pick(r, flowset.DefaultBudget, flowset.DefaultBudget, 0))
+		for _, g := range p.Gates {
+			gates[g.Stage]++
+		}
+		members := policytest.Members(r)
+		rig.apply(nft.Lower(p).WithMembers(members))
+		judge := program.NewJudge(p, members)
+		plain := &analyze.Evaluator{Policy: revision.Policy, Device: revision.Policy.Devices["d0"]}
+		for n := range 10 * flowsPerPolicy {
+			f, via := randomFlow(r, plain)
+			passage := judge.Follow(f, route(via))
+			want, ok := expect(passage)
+			if !ok || !passage.Held && n >= flowsPerPolicy {
+				continue
+			}
+			got := rig.send(f, via)
+			// A gate on DNAT comes before the filter, and may drop what that would have rejected.
+			if !agree(f, got, want) && (got.Verdict != packet.Drop || want.Verdict != packet.Reject) {
+				t.Fatalf("seed %d, %+v in %q out %q:\nthe kernel gives  %+v\nthe program gives %+v\n%s", seed, f, f.In, f.Out, got, passage, nft.Lower(p).Text())
+			}
+			if passage.Held {
+				held++
+			}
+		}
+	}
+	if t.Logf("%d packets held; gates by stage: %v", held, gates); held == 0 || len(gates) < len(program.Stages) {
+		t.Error("the test did not exercise a gate of every stage")
+	}
+}
+
+// Three ways to a ruleset must end alike: by a difference from another, from nothing, and by nft from its text.
+func TestEveryWayToARulesetEndsAlike(t *testing.T) {
+	edited, fresh, loaded := newDevice(t), newDevice(t), newDevice(t)
+	var draft policytest.Draft
+	for seed := range *policies {
+		r := policytest.Seed(seed)
+		if seed%5 == 0 {
+			draft = policytest.NewDraft(r, 1, 14)
+		}
+		draft = draft.Edit(r).Edit(r)
+		p := must(analyze.Load(draft.Files(), nil)).Devices["d0"].Program
+		if seed%5 == 4 {
+			p, _ = heldProgram(r, flowset.DefaultBudget)
+		}
+		rules := nft.Lower(p).WithMembers(policytest.Members(r))
+
+		if r.OneIn(2) {
+			edited.reopen()
+		}
+		edited.apply(rules)
+		if err := fresh.Remove(); err != nil {
+			t.Fatal(err)
+		}
+		fresh.apply(rules)
+		loaded.nft(rules.Text())
+
+		want := fresh.listing()
+		if diff := cmp.Diff(want, edited.listing()); diff != "" {
+			t.Fatalf("seed %d: applying the difference gives another ruleset:\n%s", seed, diff)
+		}
+		if diff := cmp.Diff(want, loaded.listing()); diff != "" {
+			t.Fatalf("seed %d: loading the text gives another ruleset:\n%s", seed, diff)
+		}
+		edited.reopen()
+		if ops := edited.apply(rules); !ops.IsZero() {
+			t.Fatalf("seed %d: applying again did %v", seed, ops)
+		}
+	}
+}

@@ -1,0 +1,131 @@
+package nft
+
+import (
+	"crypto/sha256"
+	"encoding/hex"
+	"slices"
+	"strings"
+	"unicode"
+)
+
+// builder assembles a ruleset. Names depend only on what a thing is for, never on where it comes in
+// the policy, so that an edit leaves everything else in the kernel as it is.
+type builder struct {
+	*Ruleset
+	// groups records what each group's name in the kernel stands for.
+	groups map[string]string
+}
+
+func digest(text string, digits int) string {
+	sum := sha256.Sum256([]byte(text))
+	return hex.EncodeToString(sum[:])[:digits]
+}
+
+const keyDigits = 16
+
+func newRule(label string, stmts ...stmt) rule {
+	r := rule{label: plain(label, 100), stmts: stmts}
+	r.key = digest(r.body()+"\n"+r.label, keyDigits)
+	return r
+}
+
+func (r rule) body() string {
+	var words []string
+	for _, s := range r.stmts {
+		if s.text != "" {
+			words = append(words, s.text)
+		}
+	}
+	return strings.Join(words, " ")
+}
+
+func (r rule) comment() string { return strings.TrimSpace(r.label + " #" + r.key) }
+
+// plain makes an operator's text safe between nft's quotes, which have no escapes, and cuts it to a number of bytes.
+func plain(text string, limit int) string {
+	var out strings.Builder
+	for _, r := range text {
+		if r == '"' {
+			r = '\''
+		} else if r == '\\' || r == '$' || !unicode.IsPrint(r) {
+			r = ' '
+		}
+		if out.Len()+len(string(r)) > limit {
+			break
+		}
+		out.WriteRune(r)
+	}
+	return strings.TrimSpace(out.String())
+}
+
+// identifier fits a name into what nft and the kernel accept, with room for a suffix.
+func identifier(name string) string {
+	const limit = 200
+	safe := strings.Map(func(r rune) rune {
+		if r < unicode.MaxASCII && (unicode.IsLetter(r) || unicode.IsDigit(r) || strings.ContainsRune("/._-", r)) {
+			return r
+		}
+		return '_'
+	}, name)
+	if safe == name && len(name) <= limit {
+		return name
+	}
+	return safe[:min(len(safe), limit-9)] + "." + digest(name, 8)
+}
+
+// addChain adds a chain, less any rule that repeats an earlier one, and returns the way to it.
+func (b *builder) addChain(name string, hook base, rules ...rule) verdict {
+	name = identifier(name)
+	if b.chains[name] != nil {
+		panic("nft: two chains are named " + name)
+	}
+	seen := make(map[string]bool, len(rules))
+	b.chains[name] = &chain{hook, slices.DeleteFunc(rules, func(r rule) bool {
+		repeated := seen[r.key]
+		seen[r.key] = true
+		return repeated
+	})}
+	return goTo(name)
+}
+
+// sharedChain is addChain for a chain whose name says all about its rules.
+func (b *builder) sharedChain(name string, rules func() []rule) verdict {
+	if b.chains[identifier(name)] != nil {
+		return goTo(identifier(name))
+	}
+	return b.addChain(name, base{}, rules()...)
+}
+
+// sharedSet adds a set if there is none of that name yet, and returns the name.
+func (b *builder) sharedSet(name string, build func() *set) string {
+	if name = identifier(name); b.sets[name] == nil {
+		b.sets[name] = build()
+	}
+	return name
+}
+
+// each returns one rule for each alternative, all with the same ending.
+func each(label string, alternatives [][]stmt, then ...stmt) []rule {
+	rules := make([]rule, len(alternatives))
+	for i, match := range alternatives {
+		rules[i] = newRule(label, slices.Concat(match, then)...)
+	}
+	return rules
+}
+
+// product returns every way to take one alternative from each list.
+func product(lists ...[][]stmt) [][]stmt {
+	out := [][]stmt{nil}
+	for _, alternatives := range lists {
+		var next [][]stmt
+		for _, start := range out {
+			for _, alternative := range alternatives {
+				next = append(next, slices.Concat(start, alternative))
+			}
+		}
+		out = next
+	}
+	return out
+}
+
+func just(stmts ...stmt) [][]stmt { return [][]stmt{stmts} }

@@ -1,0 +1,260 @@
+package nft
+
+import (
+	"encoding/binary"
+	"fmt"
+
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+)
+
+// messages is a run of netlink messages under construction.
+//
+// The nftables library's own batches wrap an attribute's 16-bit length on large sets, silently, so
+// only its expressions are used.
+type messages struct {
+	data []byte
+	// about describes each message, by its sequence number, for when the kernel refuses one.
+	about []func() string
+}
+
+func (m *messages) raw(kind, flags uint16, family byte, resource uint16, about func() string, attrs func()) {
+	start := len(m.data)
+	m.data = append(m.data, make([]byte, unix.NLMSG_HDRLEN)...)
+	m.data = binary.BigEndian.AppendUint16(append(m.data, family, unix.NFNETLINK_V0), resource)
+	attrs()
+	header := m.data[start:]
+	binary.NativeEndian.PutUint32(header, uint32(len(header)))
+	binary.NativeEndian.PutUint16(header[4:], kind)
+	binary.NativeEndian.PutUint16(header[6:], unix.NLM_F_REQUEST|flags)
+	binary.NativeEndian.PutUint32(header[8:], uint32(len(m.about)))
+	m.about = append(m.about, about)
+}
+
+// add appends a message about the table. In every kind of message, attribute 1 names the table.
+func (m *messages) add(kind, flags uint16, what, name string, attrs func()) {
+	m.raw(unix.NFNL_SUBSYS_NFTABLES<<8|kind, flags, unix.NFPROTO_INET, 0, func() string { return what + " " + name }, func() {
+		m.text(unix.NFTA_TABLE_NAME, TableName)
+		attrs()
+	})
+}
+
+// begin starts a batch that the kernel refuses unless the ruleset is still at the given generation.
+func (m *messages) begin(generation uint32) {
+	m.raw(unix.NFNL_MSG_BATCH_BEGIN, 0, unix.AF_UNSPEC, unix.NFNL_SUBSYS_NFTABLES, func() string { return "the transaction" }, func() {
+		m.number(unix.NFNL_BATCH_GENID, generation)
+	})
+}
+
+func (m *messages) end() {
+	m.raw(unix.NFNL_MSG_BATCH_END, 0, unix.AF_UNSPEC, unix.NFNL_SUBSYS_NFTABLES, func() string { return "the transaction" }, func() {})
+}
+
+func (m *messages) attr(kind uint16, fill func()) {
+	start := len(m.data)
+	m.data = append(m.data, 0, 0, 0, 0)
+	fill()
+	size := len(m.data) - start
+	if size > 0xffff {
+		panic("nft: an attribute outgrew its 16-bit length")
+	}
+	binary.NativeEndian.PutUint16(m.data[start:], uint16(size))
+	binary.NativeEndian.PutUint16(m.data[start+2:], kind)
+	m.data = append(m.data, make([]byte, -size&3)...)
+}
+
+func (m *messages) nest(kind uint16, fill func()) { m.attr(kind|unix.NLA_F_NESTED, fill) }
+
+func (m *messages) bytes(kind uint16, b []byte) {
+	m.attr(kind, func() { m.data = append(m.data, b...) })
+}
+
+func (m *messages) text(kind uint16, s string) {
+	m.attr(kind, func() { m.data = append(append(m.data, s...), 0) })
+}
+
+func (m *messages) number(kind uint16, n uint32) {
+	m.attr(kind, func() { m.data = binary.BigEndian.AppendUint32(m.data, n) })
+}
+
+func (m *messages) handle(kind uint16, n uint64) {
+	m.attr(kind, func() { m.data = binary.BigEndian.AppendUint64(m.data, n) })
+}
+
+// userData encodes one of nft's notes to itself: a comment on a rule, or the byte order of a set's keys.
+func userData(value []byte) []byte { return append([]byte{0, byte(len(value))}, value...) }
+
+// encode appends a transaction, in an order in which nothing is deleted while in use or used before it exists.
+// handles returns the handles of a chain's rules as it is now.
+func (m *messages) encode(t *transaction, handles func(chain string) ([]uint64, error)) error {
+	if t.deleteTable {
+		m.add(unix.NFT_MSG_DELTABLE, 0, "deleting table", TableName, func() {})
+	}
+	if t.makeTable {
+		m.add(unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE, "table", TableName, func() { m.number(unix.NFTA_TABLE_FLAGS, 0) })
+	}
+	for _, name := range t.newChains {
+		m.newChain(name, t.want.chains[name].base)
+	}
+	for _, name := range t.newSets {
+		m.newSet(name, t.want.sets[name])
+	}
+	// A range that grows, shrinks, splits or merges must be deleted before it is added.
+	for _, edit := range t.elements {
+		if edit.flush {
+			m.add(unix.NFT_MSG_DELSETELEM, 0, "emptying set", edit.set, func() { m.text(unix.NFTA_SET_ELEM_LIST_SET, edit.set) })
+		}
+		m.elements(unix.NFT_MSG_DELSETELEM, edit.set, t.want.sets[edit.set], edit.deleted)
+		m.elements(unix.NFT_MSG_NEWSETELEM, edit.set, t.want.sets[edit.set], edit.added)
+	}
+	for _, edit := range t.rules {
+		if err := m.editRules(edit, t.have.chains[edit.chain] != nil, handles); err != nil {
+			return err
+		}
+	}
+	for _, name := range t.deadChains {
+		m.add(unix.NFT_MSG_DELRULE, 0, "emptying chain", name, func() { m.text(unix.NFTA_RULE_CHAIN, name) })
+	}
+	for _, name := range t.deadSets {
+		m.add(unix.NFT_MSG_DELSET, 0, "deleting set", name, func() { m.text(unix.NFTA_SET_NAME, name) })
+	}
+	for _, name := range t.deadChains {
+		m.add(unix.NFT_MSG_DELCHAIN, 0, "deleting chain", name, func() { m.text(unix.NFTA_CHAIN_NAME, name) })
+	}
+	return nil
+}
+
+func (m *messages) newChain(name string, b base) {
+	m.add(unix.NFT_MSG_NEWCHAIN, unix.NLM_F_CREATE, "chain", name, func() {
+		m.text(unix.NFTA_CHAIN_NAME, name)
+		if b.kind == "" {
+			return
+		}
+		m.nest(unix.NFTA_CHAIN_HOOK, func() {
+			m.number(unix.NFTA_HOOK_HOOKNUM, b.hook)
+			m.number(unix.NFTA_HOOK_PRIORITY, uint32(b.priority))
+		})
+		m.number(unix.NFTA_CHAIN_POLICY, uint32(b.policy))
+		m.text(unix.NFTA_CHAIN_TYPE, b.kind)
+	})
+}
+
+func (m *messages) newSet(name string, s *set) {
+	const hostOrder, networkOrder = 1, 2
+	m.add(unix.NFT_MSG_NEWSET, unix.NLM_F_CREATE, "set", name, func() {
+		m.text(unix.NFTA_SET_NAME, name)
+		m.number(unix.NFTA_SET_FLAGS, s.flags)
+		m.number(unix.NFTA_SET_KEY_TYPE, s.key.id)
+		m.number(unix.NFTA_SET_KEY_LEN, s.key.size)
+		m.number(unix.NFTA_SET_ID, uint32(len(m.about)))
+		if s.is(unix.NFT_SET_MAP) {
+			m.number(unix.NFTA_SET_DATA_TYPE, unix.NFT_DATA_VERDICT)
+		}
+		if s.is(unix.NFT_SET_EVAL) {
+			m.nest(unix.NFTA_SET_DESC, func() { m.number(unix.NFTA_SET_DESC_SIZE, limitedSources) })
+		}
+		m.bytes(unix.NFTA_SET_USERDATA, userData(native(map[bool]uint32{true: hostOrder, false: networkOrder}[s.key == ifnameKey])))
+	})
+}
+
+// elementBytes keeps a message's list of elements within an attribute's 16-bit length.
+const elementBytes = 60_000
+
+func (m *messages) elements(kind uint16, name string, s *set, elements []element) {
+	flags := uint16(0)
+	if kind == unix.NFT_MSG_NEWSETELEM {
+		flags = unix.NLM_F_CREATE
+	}
+	for len(elements) > 0 {
+		m.add(kind, flags, "elements of set", name, func() {
+			m.text(unix.NFTA_SET_ELEM_LIST_SET, name)
+			m.nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS, func() {
+				for start := len(m.data); len(elements) > 0 && len(m.data)-start < elementBytes; elements = elements[1:] {
+					m.element(s, elements[0], kind == unix.NFT_MSG_NEWSETELEM)
+				}
+			})
+		})
+	}
+}
+
+// element appends a range as its first key, directly followed by the key after its last. A range
+// that reaches the top has no such key.
+func (m *messages) element(s *set, e element, withVerdict bool) {
+	key := func(k [16]byte) {
+		m.nest(unix.NFTA_SET_ELEM_KEY, func() { m.bytes(unix.NFTA_DATA_VALUE, k[:s.key.size]) })
+	}
+	m.nest(unix.NFTA_LIST_ELEM, func() {
+		key(e.first)
+		if !withVerdict || !s.is(unix.NFT_SET_MAP) {
+			return
+		}
+		m.nest(unix.NFTA_SET_ELEM_DATA, func() {
+			m.nest(unix.NFTA_DATA_VERDICT, func() {
+				m.number(unix.NFTA_VERDICT_CODE, uint32(verdictCodes[e.verdict.word]))
+				if e.verdict.chain != "" {
+					m.text(unix.NFTA_VERDICT_CHAIN, e.verdict.chain)
+				}
+			})
+		})
+	})
+	if after, ok := step(e.last, s.key, +1); ok && s.is(unix.NFT_SET_INTERVAL) {
+		m.nest(unix.NFTA_LIST_ELEM, func() {
+			key(after)
+			m.number(unix.NFTA_SET_ELEM_FLAGS, unix.NFT_SET_ELEM_INTERVAL_END)
+		})
+	}
+}
+
+// step returns the next or the previous key, and false if it wrapped around.
+func step(k [16]byte, key keyType, by int) ([16]byte, bool) {
+	for i := int(key.size) - 1; i >= 0; i-- {
+		sum := int(k[i]) + by
+		if k[i] = byte(sum); sum == int(k[i]) {
+			return k, true
+		}
+	}
+	return k, false
+}
+
+func (m *messages) editRules(edit ruleEdit, exists bool, handlesOf func(string) ([]uint64, error)) (err error) {
+	var handles []uint64
+	if exists {
+		if handles, err = handlesOf(edit.chain); err != nil {
+			return err
+		}
+	}
+	for _, i := range edit.deleted {
+		m.add(unix.NFT_MSG_DELRULE, 0, "deleting a rule of chain", edit.chain, func() {
+			m.text(unix.NFTA_RULE_CHAIN, edit.chain)
+			m.handle(unix.NFTA_RULE_HANDLE, handles[i])
+		})
+	}
+	for _, r := range edit.added {
+		flags := uint16(unix.NLM_F_CREATE)
+		if r.before < 0 {
+			flags |= unix.NLM_F_APPEND
+		}
+		m.add(unix.NFT_MSG_NEWRULE, flags, "", "", func() {
+			m.text(unix.NFTA_RULE_CHAIN, edit.chain)
+			if r.before >= 0 {
+				m.handle(unix.NFTA_RULE_POSITION, handles[r.before])
+			}
+			m.nest(unix.NFTA_RULE_EXPRESSIONS, func() { m.expressions(r.stmts) })
+			m.bytes(unix.NFTA_RULE_USERDATA, userData(append([]byte(r.comment()), 0)))
+		})
+		m.about[len(m.about)-1] = func() string { return fmt.Sprintf("the rule %q in chain %s", r.body(), edit.chain) }
+	}
+	return nil
+}
+
+func (m *messages) expressions(stmts []stmt) {
+	for _, s := range stmts {
+		for _, e := range s.exprs {
+			data, err := expr.Marshal(unix.NFPROTO_INET, e)
+			if err != nil {
+				panic(fmt.Sprintf("nft: %s: %v", s.text, err)) // Only an attribute of 64 KiB fails, and names are far shorter.
+			}
+			m.bytes(unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, data)
+		}
+	}
+}
