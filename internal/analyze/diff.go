@@ -74,7 +74,7 @@ func Compare(before, after *Revision) Diff {
 	}
 
 	var opened, closed, translated changeList
-	err := reach.Compute(flowset.DefaultBudget, func(s *reach.Space) {
+	err := reach.Compute(func(s *reach.Space) {
 		c := newComparer(s, before, after)
 		for _, name := range diff.Changed {
 			d, was, now := after.Policy.Devices[name], before.Devices[name], after.Devices[name]
@@ -106,7 +106,7 @@ func sameMembers(a, b policy.Group) bool {
 // It returns false if they were too costly to list.
 func (r *Revision) Held(programs map[string]*program.Program) ([]Change, bool) {
 	var held changeList
-	err := reach.Compute(flowset.DefaultBudget, func(s *reach.Space) {
+	err := reach.Compute(func(s *reach.Space) {
 		c := newComparer(s, r, r)
 		earlier := map[string]*compile.Compiled{}
 		for _, name := range slices.Sorted(maps.Keys(programs)) {

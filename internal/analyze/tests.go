@@ -16,7 +16,7 @@ import (
 func (r *Revision) runTests() (failures policy.Problems) {
 	for _, t := range r.Policy.Tests {
 		var failure *policy.Problem
-		err := reach.Compute(flowset.DefaultBudget, func(s *reach.Space) { failure = tester{newPaths(s, r), t}.run() })
+		err := reach.Compute(func(s *reach.Space) { failure = tester{newPaths(s, r), t}.run() })
 		if err != nil {
 			failure = &policy.Problem{Message: "this test is too costly to decide", Remedy: "split it by service or by zone"}
 		}

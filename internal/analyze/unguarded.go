@@ -17,7 +17,7 @@ func Unguarded(before, after *Revision, enrolled func(device string) bool) (out 
 	if before == nil || !slices.ContainsFunc(devices, func(d *policy.Device) bool { return !enrolled(d.Name) }) {
 		return nil
 	}
-	err := reach.Compute(flowset.DefaultBudget, func(s *reach.Space) {
+	err := reach.Compute(func(s *reach.Space) {
 		c, p := newComparer(s, before, after), newPaths(s, after)
 		done, warned := map[*shift]bool{}, map[string]bool{}
 		for _, d := range devices {

@@ -3,7 +3,6 @@ package analyze
 import (
 	"fmt"
 
-	"sluice/internal/flowset"
 	"sluice/internal/policy"
 	"sluice/internal/reach"
 )
@@ -40,7 +39,7 @@ func (r *Revision) Warnings() policy.Problems {
 		unused("fabric", f.Named)
 	}
 
-	err := reach.Compute(flowset.DefaultBudget, func(s *reach.Space) { out = append(out, idleEntries(s, r)...) })
+	err := reach.Compute(func(s *reach.Space) { out = append(out, idleEntries(s, r)...) })
 	if err != nil {
 		warn(top, "the policy is enforced all the same", "looking for shadowed and redundant rules was too costly")
 	}

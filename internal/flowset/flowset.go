@@ -75,9 +75,17 @@ const DefaultBudget = 30_000_000
 // ErrBudget says that an exact answer would take more than the Space's budget.
 var ErrBudget = errors.New("the exact answer is too costly to compute")
 
-// Compute runs f with a new Space, and stops it with ErrBudget once it has used up the budget.
-// The budget counts edges and remembered results.
-func Compute(budget int, f func(*Space)) (err error) {
+// NewSpace returns a Space that may grow to a budget, which counts edges and remembered results.
+func NewSpace(budget int) *Space {
+	return &Space{
+		nodes:  []node{Empty: {field: terminal}, All: {field: terminal}},
+		byHash: map[uint64]Set{}, seed: maphash.MakeSeed(), memo: map[operation]Set{}, budget: budget,
+	}
+}
+
+// Try runs f, which is where the Space must be used. Once the budget is used up it stops f and
+// returns ErrBudget, and the Space is of no further use.
+func (s *Space) Try(f func()) (err error) {
 	defer func() {
 		if r := recover(); r != nil {
 			if _, over := r.(overBudget); !over {
@@ -86,10 +94,7 @@ func Compute(budget int, f func(*Space)) (err error) {
 			err = ErrBudget
 		}
 	}()
-	f(&Space{
-		nodes:  []node{Empty: {field: terminal}, All: {field: terminal}},
-		byHash: map[uint64]Set{}, seed: maphash.MakeSeed(), memo: map[operation]Set{}, budget: budget,
-	})
+	f()
 	return nil
 }
 

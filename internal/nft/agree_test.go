@@ -91,7 +91,7 @@ func TestEvaluatorDiagramAndKernelAgree(t *testing.T) {
 		plain := &analyze.Evaluator{Policy: revision.Policy, Device: revision.Policy.Devices["d0"], Members: members, Server: server}
 		judge := program.NewJudge(decoded, members)
 
-		err := reach.Compute(flowset.DefaultBudget, func(s *reach.Space) {
+		err := reach.Compute(func(s *reach.Space) {
 			for range flowsPerPolicy {
 				f, via := randomFlow(r, plain)
 				p := program.Passage{Judged: f, DNAT: plain.DNAT(f).Action}
@@ -151,7 +151,7 @@ func heldProgram(r policytest.Rand, budget int) (*program.Program, *analyze.Revi
 			fleet.Enroll("d1")
 			fleet.Connect("d0", 0, "")
 		}
-		fleet.Advance(budget)
+		fleet.Advance(rollout.NewPlanner(budget))
 		draft = draft.Edit(r).Edit(r).Edit(r)
 	}
 	return must(program.Decode(fleet.Devices["d0"].Next.Encode())), revision

@@ -64,7 +64,10 @@ func newRig(d *device) *rig {
 	}
 	d.nft(watcher)
 	err := errors.Join(
-		far.Do(func() error { r.inject = must(unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)); return nil }),
+		far.Do(func() error {
+			r.inject = must(unix.Socket(unix.AF_PACKET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0))
+			return nil
+		}),
 		d.Do(func() error {
 			r.raw[packet.IPv4] = must(unix.Socket(unix.AF_INET, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW))
 			r.raw[packet.IPv6] = must(unix.Socket(unix.AF_INET6, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.IPPROTO_RAW))

@@ -77,14 +77,16 @@ type Draft struct {
 }
 
 // DeviceName returns the name of the i-th device.
-func DeviceName(i int) string { return fmt.Sprintf("d%d", i) }
+func DeviceName(i int) string { return []string{"d0", "d1", "d2", "d3"}[i] }
 
 // OwnAddress returns the i-th device's address.
 func OwnAddress(i int, f packet.Family) netip.Addr {
-	if f == packet.IPv4 {
-		return netip.MustParseAddr([]string{"192.0.2.1", "10.0.2.1", "10.1.0.1", "10.2.0.1"}[i])
-	}
-	return netip.MustParseAddr([]string{"2001:db8:ff::1", "2001:db8::1", "2001:db8:1::1", "2001:db8:2::1"}[i])
+	return f.Part(ownAddresses[i]).First()
+}
+
+var ownAddresses = []addrset.Set{
+	addrset.MustParse("192.0.2.1", "2001:db8:ff::1"), addrset.MustParse("10.0.2.1", "2001:db8::1"),
+	addrset.MustParse("10.1.0.1", "2001:db8:1::1"), addrset.MustParse("10.2.0.1", "2001:db8:2::1"),
 }
 
 // NewDraft returns a policy for up to four devices.
@@ -203,9 +205,17 @@ func (d Draft) translation(r Rand) string {
 	return "type: " + text + d.scope(r)
 }
 
+// Move returns the policy with two subnets trading places, so that every zone keeps some.
+func (d Draft) Move(r Rand) Draft {
+	a, b := Pick(r, subnets...), Pick(r, subnets...)
+	d.owners = maps.Clone(d.owners)
+	d.owners[a], d.owners[b] = d.owners[b], d.owners[a]
+	return d
+}
+
 // Edit returns the policy with one random change.
 func (d Draft) Edit(r Rand) Draft {
-	d.owners, d.devices = maps.Clone(d.owners), slices.Clone(d.devices)
+	d.devices = slices.Clone(d.devices)
 	edit := func(list []string, item func(Rand) string) []string {
 		list = slices.Clone(list)
 		i := r.IntN(len(list) + 1)
@@ -223,9 +233,7 @@ func (d Draft) Edit(r Rand) Draft {
 	}
 	switch r.IntN(12) {
 	case 0, 1, 2:
-		// Two subnets trade places, so that every zone keeps some.
-		a, b := Pick(r, subnets...), Pick(r, subnets...)
-		d.owners[a], d.owners[b] = d.owners[b], d.owners[a]
+		return d.Move(r)
 	case 3:
 		d.groups[r.IntN(len(d.groups))] = r.list(3, func() string { return Pick(r, ranges...) })
 	case 4:
@@ -323,4 +331,10 @@ func Flow(r Rand) packet.Flow {
 		}
 	}
 	return f
+}
+
+// WithoutNAT returns the policy with no translations.
+func (d Draft) WithoutNAT() Draft {
+	d.nat = nil
+	return d
 }

@@ -77,9 +77,6 @@ type Gate struct {
 
 // WithGates returns the program with other gates.
 func (p *Program) WithGates(gates []Gate) *Program {
-	if len(gates) == 0 && len(p.Gates) == 0 {
-		return p
-	}
 	return &Program{Builtins: p.Builtins, Tables: p.Tables, Gates: gates}
 }
 

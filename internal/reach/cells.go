@@ -167,10 +167,14 @@ func (c Cell) Within(a flowset.Set) flowset.Set {
 
 func (s *Space) bothEnds(tables []*program.Table) (srcs, dsts []*End) {
 	var sources, dests []program.Classifier
+	key := ""
 	for _, t := range tables {
-		sources, dests = append(sources, t.Source), append(dests, t.Dest)
+		sources, dests, key = append(sources, t.Source), append(dests, t.Dest), key+t.Hash()
 	}
-	return s.ends(flowset.Src, sources), s.ends(flowset.Dst, dests)
+	if _, ok := s.cuts[key]; !ok {
+		s.cuts[key] = [2][]*End{s.ends(flowset.Src, sources), s.ends(flowset.Dst, dests)}
+	}
+	return s.cuts[key][0], s.cuts[key][1]
 }
 
 // cells yields the cells that meet a scope and that keep admits.

@@ -22,15 +22,24 @@ type Space struct {
 	// matches holds each case's diagram by its id, or unbuilt.
 	matches []flowset.Set
 	gains   map[gainKey]map[packet.Action]Flows
+	// cuts holds the source and destination ends of each list of tables.
+	cuts map[string][2][]*End
 }
 
 const unbuilt flowset.Set = -1
 
-// Compute runs f with a new Space, within a budget: see flowset.Compute.
-func Compute(budget int, f func(*Space)) error {
-	return flowset.Compute(budget, func(s *flowset.Space) {
-		f(&Space{Space: s, views: map[string]*view{}, caseID: map[string]int{}, gains: map[gainKey]map[packet.Action]Flows{}})
-	})
+// NewSpace returns a Space with a budget: see flowset.NewSpace.
+func NewSpace(budget int) *Space {
+	return &Space{
+		Space: flowset.NewSpace(budget), views: map[string]*view{}, caseID: map[string]int{},
+		gains: map[gainKey]map[packet.Action]Flows{}, cuts: map[string][2][]*End{},
+	}
+}
+
+// Compute runs f with a Space of its own. Its error is flowset.ErrBudget.
+func Compute(f func(*Space)) error {
+	s := NewSpace(flowset.DefaultBudget)
+	return s.Try(func() { f(s) })
 }
 
 // view is what the Space remembers about one table.

@@ -5,6 +5,7 @@
 package rollout
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 
@@ -167,20 +168,18 @@ func (d *Device) confirm(serial uint64, hash string) bool {
 func (f *Fleet) Skip(name string) { f.update(name, func(d *Device) { d.Skipped = true }) }
 
 // Advance recomputes every hold, and hands each online device its next program if that changed.
-// The budget bounds the work for exact holds: see flowset.Compute.
-func (f *Fleet) Advance(budget int) {
-	f.Moves = slices.DeleteFunc(slices.Clone(f.Moves), func(m Move) bool { return f.awaiting(m) == nil })
-	f.issue(f.holds(budget))
-}
+func (f *Fleet) Advance(p *Planner) { f.advance(p, p.holds) }
 
-func (f *Fleet) issue(holds map[string]hold) {
-	issued := false
+// advance takes the holds from a function, so that the simulation can seed faults.
+func (f *Fleet) advance(p *Planner, compute func(*Fleet) map[string]hold) {
+	f.Moves = slices.DeleteFunc(slices.Clone(f.Moves), func(m Move) bool { return p.awaiting(f, m) == nil })
+	holds, issued := compute(f), false
 	for name, d := range f.Devices {
 		if d.Target == nil {
 			d.Next, d.HeldFor, d.Coarse = nil, nil, false
 		} else {
 			h := holds[name]
-			next := d.Target.WithGates(h.gates)
+			next := cmp.Or(h.program, d.Target)
 			issued = issued || d.Next == nil || d.Next.Shape() != next.Shape()
 			d.Next, d.HeldFor, d.Coarse = next, h.waitingFor, h.coarse
 		}

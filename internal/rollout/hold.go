@@ -1,18 +1,19 @@
 package rollout
 
 import (
+	"fmt"
 	"slices"
 	"sync"
 
 	"sluice/internal/flowset"
 	"sluice/internal/packet"
 	"sluice/internal/program"
-	"sluice/internal/reach"
 )
 
 // hold is what one device keeps closed for now.
 type hold struct {
-	gates      []program.Gate
+	// program is the device's target with its gates, or nil if it needs none.
+	program    *program.Program
 	waitingFor []string
 	coarse     bool
 }
@@ -25,24 +26,29 @@ const (
 )
 
 // holds computes every device's hold: exactly if the budget allows, and otherwise coarsely.
-func (f *Fleet) holds(budget int) map[string]hold {
-	behind := slices.DeleteFunc(f.Names(), func(name string) bool { return !f.Devices[name].counts() || !f.Devices[name].behind() })
+func (p *Planner) holds(f *Fleet) map[string]hold {
+	names := f.Names()
+	behind := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return !f.Devices[name].counts() || !f.Devices[name].behind() })
 	if len(behind) == 0 {
 		return nil
 	}
-	holds := map[string]hold{}
-	err := reach.Compute(budget, func(s *reach.Space) {
+	holds, used := map[string]hold{}, p.used
+	p.used = true
+	err := p.Try(func() {
 		// Most changes open nothing or close nothing, so what is pending is only worked out when needed.
-		pending := sync.OnceValue(func() *pending { return newPending(s, f) })
-		g := gater{s, map[pruning]*program.Table{}}
-		for _, name := range f.Names() {
-			holds[name] = g.exactHold(name, f.Devices[name], pending)
+		pending := sync.OnceValue(func() *pending { return newPending(p, f) })
+		for _, name := range names {
+			holds[name] = p.exactHold(name, f.Devices[name], pending)
 		}
 	})
-	if err != nil {
-		for name, d := range f.Devices {
-			holds[name] = coarseHold(name, d, behind, len(f.Moves) > 0)
-		}
+	if err == nil {
+		return holds
+	}
+	if *p = *NewPlanner(p.budget); used {
+		return p.holds(f)
+	}
+	for name, d := range f.Devices {
+		holds[name] = coarseHold(name, d, behind, len(f.Moves) > 0)
 	}
 	return holds
 }
@@ -88,94 +94,92 @@ func coarseHold(name string, d Device, behind []string, moving bool) hold {
 			gates[i].Now = d.Target.Tables[g.Stage]
 		}
 	}
-	return hold{gates, behind, true}
+	return hold{d.Target.WithGates(gates), behind, true}
 }
 
-// gater builds gates, and remembers the work that devices have in common.
-type gater struct {
-	*reach.Space
-	pruned map[pruning]*program.Table
+func (p *Planner) prune(t *program.Table, guard flowset.Set) *program.Table {
+	return remember(p.pruned, pruning{t.Hash(), guard}, func() *program.Table { return p.Prune(t, guard) })
 }
 
-type pruning struct {
-	table string
-	guard flowset.Set
+// opening returns the flows within a guard that a device's target carries and that a gate would stop.
+func (p *Planner) opening(d Device, gate program.Gate, guard flowset.Set) flowset.Set {
+	own := d.Addresses()
+	return remember(p.openings, openingKey{gate.Was.Hash(), d.Target.Hash(), own.String(), gate.Stage, gate.Outcome, guard}, func() flowset.Set {
+		gained := p.Gained(gate.Was, d.Target.Tables[gate.Stage], nil, guard)[gate.Outcome]
+		return p.Carried(d.Target, gate.Stage, gate.Outcome, p.At(gained, own), own)
+	})
 }
 
-func (g gater) prune(t *program.Table, guard flowset.Set) *program.Table {
-	key := pruning{t.Hash(), guard}
-	if g.pruned[key] == nil {
-		g.pruned[key] = g.Prune(t, guard)
-	}
-	return g.pruned[key]
-}
-
-func (g gater) exactHold(name string, d Device, pending func() *pending) (h hold) {
-	allHeld := flowset.Empty
+func (p *Planner) exactHold(name string, d Device, pending func() *pending) (h hold) {
+	var gates []program.Gate
+	allHeld, key := flowset.Empty, ""
 	for _, gate := range candidates(d) {
-		guard, own, now := flowset.All, d.Addresses(), d.Target.Tables[gate.Stage]
+		bound := flowset.All
 		if gate.Guard != nil {
-			guard = g.Boxes(gate.Guard...)
+			bound = p.Boxes(gate.Guard...)
 		}
-		opening := g.At(g.Gained(gate.Was, now, nil, guard)[gate.Outcome], own)
-		if opening = g.Carried(d.Target, gate.Stage, gate.Outcome, opening, own); opening == flowset.Empty {
+		opening := p.opening(d, gate, bound)
+		if opening == flowset.Empty {
 			continue
 		}
-		held := g.And(opening, pending().of(name))
+		held := p.And(opening, pending().of(name))
 		if held == flowset.Empty {
 			continue
 		}
 		// A gate that still holds all that it did stays as it is, so that waiting issues nothing.
 		if gate.Guard == nil || held != opening {
-			var exact bool
-			guard, exact = g.guard(held, opening, guard)
-			gate.Guard, gate.Was, h.coarse = g.boxes(guard), g.prune(gate.Was, guard), h.coarse || !exact
+			g := remember(p.guards, [3]flowset.Set{held, opening, bound}, func() guard { return p.guard(held, opening, bound) })
+			bound, gate.Guard, gate.Was, h.coarse = g.flows, g.boxes, p.prune(gate.Was, g.flows), h.coarse || !g.exact
 		}
 		if gate.Stage != program.Filter {
-			gate.Now = g.prune(now, guard)
+			gate.Now = p.prune(d.Target.Tables[gate.Stage], bound)
 		}
-		h.gates, allHeld = append(h.gates, gate), g.Or(allHeld, held)
+		gates, allHeld = append(gates, gate), p.Or(allHeld, held)
+		key += fmt.Sprint(gate.Stage, gate.Outcome, gate.Was.Hash(), bound, ";")
 	}
-	if h.gates != nil {
+	if gates != nil {
+		h.program = remember(p.programs, d.Target.Hash()+key, func() *program.Program { return d.Target.WithGates(gates) })
 		h.waitingFor = pending().blockers(name, allHeld)
 	}
 	return h
 }
 
+type guard struct {
+	flows flowset.Set
+	boxes []packet.Box
+	// exact says that it covers no opening that need not be held.
+	exact bool
+}
+
 // guard picks a set of few boxes that covers held and, if it can, no other opening.
 // It stays within bound, since flows outside an earlier guard have been granted already.
-func (g gater) guard(held, opening, bound flowset.Set) (guard flowset.Set, exact bool) {
-	guard, size := bound, maxGuard+1
-	for _, candidate := range []flowset.Set{
-		held,
-		g.Only(held, flowset.Src, flowset.Dst),
-		g.Only(held, flowset.Proto, flowset.DstPort),
-		g.Hull(held),
-		flowset.All,
+func (p *Planner) guard(held, opening, bound flowset.Set) (best guard) {
+	try := func(flows flowset.Set, limit int) (guard, bool) {
+		g := guard{flows: p.And(flows, bound)}
+		pieces, fits := p.Pieces(g.flows, limit)
+		for _, piece := range pieces {
+			g.boxes = append(g.boxes, piece.Box)
+		}
+		g.exact = p.And(g.flows, opening) == held
+		return g, fits
+	}
+	limit := maxGuard
+	for _, fields := range [][]flowset.Field{
+		{flowset.Proto, flowset.DstPort, flowset.SrcPort, flowset.Src, flowset.Dst},
+		{flowset.Src, flowset.Dst}, {flowset.Proto, flowset.DstPort}, {},
 	} {
-		candidate = g.And(candidate, bound)
-		pieces, fits := g.Pieces(candidate, size-1)
-		if fits && g.And(candidate, opening) == held {
-			if guard, size, exact = candidate, len(pieces), true; size <= tidyGuard {
+		if g, fits := try(p.Only(held, fields...), limit); fits && g.exact {
+			if best, limit = g, len(g.boxes)-1; limit < tidyGuard {
 				break
 			}
 		}
 	}
-	if exact {
-		return guard, true
+	if best.exact {
+		return best
 	}
-	hull := g.And(g.Hull(held), bound)
-	if _, fits := g.Pieces(hull, maxGuard); fits {
-		return hull, false
+	if hull, fits := try(p.Hull(held), maxGuard); fits {
+		return hull
 	}
-	return bound, false
-}
-
-func (g gater) boxes(guard flowset.Set) []packet.Box {
-	pieces, _ := g.Pieces(guard, maxGuard)
-	boxes := make([]packet.Box, len(pieces))
-	for i, p := range pieces {
-		boxes[i] = p.Box
-	}
-	return boxes
+	best, _ = try(flowset.All, maxGuard) // The bound was a guard itself, so it fits.
+	return best
 }

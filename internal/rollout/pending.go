@@ -11,7 +11,7 @@ import (
 
 // pending knows which flows the fleet has yet to close, and who has.
 type pending struct {
-	*reach.Space
+	*Planner
 	// closing is each device's own part, already widened through NAT.
 	closing map[string]flowset.Set
 	// closers groups the devices by their part.
@@ -26,8 +26,8 @@ type pendingMove struct {
 	awaiting []string
 }
 
-func newPending(s *reach.Space, f *Fleet) *pending {
-	p := &pending{Space: s, closing: map[string]flowset.Set{}, closers: map[flowset.Set][]string{}}
+func newPending(s *Planner, f *Fleet) *pending {
+	p := &pending{Planner: s, closing: map[string]flowset.Set{}, closers: map[flowset.Set][]string{}}
 	translations := p.translations(f)
 	widened := map[flowset.Set]flowset.Set{flowset.Empty: flowset.Empty}
 	for _, name := range f.Names() {
@@ -44,7 +44,7 @@ func newPending(s *reach.Space, f *Fleet) *pending {
 		p.once, p.twice = s.Or(p.once, closing), s.Or(p.twice, s.And(p.once, closing))
 	}
 	for _, m := range f.Moves {
-		p.moves = append(p.moves, pendingMove{s.Or(s.Addrs(flowset.Src, m.Subnets), s.Addrs(flowset.Dst, m.Subnets)), f.awaiting(m)})
+		p.moves = append(p.moves, pendingMove{s.Or(s.Addrs(flowset.Src, m.Subnets), s.Addrs(flowset.Dst, m.Subnets)), s.awaiting(f, m)})
 	}
 	return p
 }
@@ -70,11 +70,14 @@ func (p *pending) closingOf(d Device) flowset.Set {
 	var sets []flowset.Set
 	own := d.Addresses()
 	for _, running := range mayRun(d) {
-		for _, stage := range program.Stages {
-			for outcome, flows := range p.Gained(d.Target.Tables[stage], running.Tables[stage], reach.GatesOf(running, stage), flowset.All) {
-				sets = append(sets, p.Carried(running, stage, outcome, p.At(flows, own), own))
+		sets = append(sets, remember(p.closings, [3]string{running.Hash(), d.Target.Hash(), own.String()}, func() (closing flowset.Set) {
+			for _, stage := range program.Stages {
+				for outcome, flows := range p.Gained(d.Target.Tables[stage], running.Tables[stage], reach.GatesOf(running, stage), flowset.All) {
+					closing = p.Or(closing, p.Carried(running, stage, outcome, p.At(flows, own), own))
+				}
 			}
-		}
+			return closing
+		}))
 	}
 	return p.Or(sets...)
 }
@@ -91,7 +94,9 @@ func (p *pending) translations(f *Fleet) (all []reach.Translation) {
 			for _, stage := range []program.Stage{program.DNAT, program.SNAT} {
 				if running != nil && len(running.Tables[stage].Rules) > 0 && !seen[running.Tables[stage].Hash()] {
 					seen[running.Tables[stage].Hash()] = true
-					all = append(all, p.Translations(running.Tables[stage], d.Addresses())...)
+					all = append(all, remember(p.nats, [2]string{running.Tables[stage].Hash(), d.Addresses().String()}, func() []reach.Translation {
+						return p.Translations(running.Tables[stage], d.Addresses())
+					})...)
 				}
 			}
 		}
