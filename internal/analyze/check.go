@@ -3,9 +3,11 @@
 package analyze
 
 import (
+	"fmt"
 	"net/netip"
 
 	"sluice/internal/compile"
+	"sluice/internal/live"
 	"sluice/internal/policy"
 )
 
@@ -38,4 +40,19 @@ func Check(files []policy.File, server []netip.AddrPort) (*Revision, error) {
 		return nil, failures.Sorted()
 	}
 	return r, nil
+}
+
+// Unresolved returns the error that refuses a revision whose new live groups could not be resolved.
+func (r *Revision) Unresolved(failed []live.Group) policy.Problems {
+	var problems policy.Problems
+	for _, g := range failed {
+		remedy := "mend the source or the group"
+		if g.Suspect != nil {
+			remedy += fmt.Sprintf(", or take it as it is with --accept-group '%s'", g.Name)
+		}
+		problems = append(problems, policy.Problem{
+			Pos: r.Policy.Groups[g.Name].Pos, Message: fmt.Sprintf("group %s cannot be resolved: %s", g.Name, g.Problem), Remedy: remedy,
+		})
+	}
+	return problems.Sorted()
 }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
-	"reflect"
 	"slices"
 
 	"sluice/internal/compile"
@@ -67,8 +66,8 @@ func Compare(before, after *Revision) Diff {
 			diff.Removed = append(diff.Removed, d.Name)
 		}
 	}
-	for _, g := range after.Policy.LiveGroups() {
-		if old := before.Policy.Groups[g.Name]; old != nil && !sameMembers(*old, *g) {
+	for _, g := range policy.Sorted(after.Policy.Groups) {
+		if old := before.Policy.Groups[g.Name]; old != nil && !old.Spec.SameMembers(g.Spec) {
 			diff.Groups = append(diff.Groups, g.Name)
 		}
 	}
@@ -87,8 +86,6 @@ func Compare(before, after *Revision) Diff {
 					into.add(name, c.describe(shift, d))
 				}
 			}
-			opened.add(name, allowanceChanges(s, before.Policy.Devices[name], d, packet.Deny, packet.Pass))
-			closed.add(name, allowanceChanges(s, d, before.Policy.Devices[name], packet.Pass, packet.Deny))
 		}
 	})
 	if diff.Incomplete = err != nil; !diff.Incomplete {
@@ -97,16 +94,11 @@ func Compare(before, after *Revision) Diff {
 	return diff
 }
 
-func sameMembers(a, b policy.Group) bool {
-	a.Named, a.Refresh = b.Named, b.Refresh
-	return reflect.DeepEqual(a, b)
-}
-
 // Held describes the flows that the gates of some devices' programs are holding back.
-// It returns false if they were too costly to list.
-func (r *Revision) Held(programs map[string]*program.Program) ([]Change, bool) {
+func (r *Revision) Held(programs map[string]*program.Program) []Change {
 	var held changeList
-	err := reach.Compute(func(s *reach.Space) {
+	// Past the budget the list is merely shorter. Which devices hold, and for whom, is known all the same.
+	_ = reach.Compute(func(s *reach.Space) {
 		c := newComparer(s, r, r)
 		earlier := map[string]*compile.Compiled{}
 		for _, name := range slices.Sorted(maps.Keys(programs)) {
@@ -125,27 +117,7 @@ func (r *Revision) Held(programs map[string]*program.Program) ([]Change, bool) {
 			}
 		}
 	})
-	return held.sorted(), err == nil
-}
-
-// allowanceChanges lists what the interfaces of has allow and those of lacks do not.
-func allowanceChanges(s *reach.Space, lacks, has *policy.Device, before, after packet.Action) (changes []Change) {
-	for _, options := range has.Interfaces {
-		for _, a := range options.Allow {
-			if slices.ContainsFunc(lacks.Interfaces, func(o policy.Interface) bool {
-				return o.Pattern.Matches(string(options.Pattern)) && slices.Contains(o.Allow, a)
-			}) {
-				continue
-			}
-			example, _ := s.Example(s.Boxes(a.Boxes(packet.Inbound)...))
-			changes = append(changes, Change{
-				Source: []string{"interface " + string(options.Pattern)}, Dest: []string{policy.FW}, Service: string(a),
-				Before: before.String(), After: after.String(), Example: packet.Flow{Header: example, In: string(options.Pattern)},
-				Pos: has.Pos, Cause: "the interface options of the device at " + has.Pos.Short(),
-			})
-		}
-	}
-	return changes
+	return held.sorted()
 }
 
 // changeList merges the changes that read the same on different devices.

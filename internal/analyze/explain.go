@@ -40,6 +40,8 @@ type Explanation struct {
 	Translations []Translated `json:"translations"`
 	// HeldFor names the devices that a hold on the flow is waiting for.
 	HeldFor []string `json:"held_for,omitempty"`
+	// Caveat says why the real device may be doing something else.
+	Caveat string `json:"caveat,omitempty"`
 }
 
 // Translated is a translation that applies to a flow.

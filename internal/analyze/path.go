@@ -84,23 +84,16 @@ func homes(d *policy.Device, z *policy.Zone) (names []string) {
 
 // permits returns the flows of a crossing that the device accepts between two of its interfaces.
 func (p paths) permits(c crossing, in, out string) flowset.Set {
-	running := p.Devices[c.device.Name].Program
-	t := running.Tables[program.Filter]
-	dir, iface, local := packet.Flow{In: in, Out: out}.LocalEnd()
-	if !local && t.Forwarded.Verb != "" {
-		return p.Gives(p.List(t, nil, nil, true), packet.Pass, c.sees)
-	}
-	var sets []flowset.Set
-	if local {
-		sets = append(sets, p.And(c.sees, p.Boxes(running.Builtins.Allowed(dir, iface)...)))
-	}
+	t := p.Devices[c.device.Name].Program.Tables[program.Filter]
+	// This much passes even between ends in no zone.
+	sets := []flowset.Set{p.Gives(p.List(t, in, nil, out, nil), packet.Pass, c.sees)}
 	meeting := func(classes []program.Class, addrs addrset.Set) []program.Class {
 		return slices.DeleteFunc(slices.Clone(classes), func(class program.Class) bool { return !class.Addrs.Overlaps(addrs) })
 	}
 	dsts := meeting(t.Dest.On(out), p.Addresses(c.sees, flowset.Dst))
 	for _, src := range meeting(t.Source.On(in), p.Addresses(c.sees, flowset.Src)) {
 		for _, dst := range dsts {
-			sets = append(sets, p.Gives(p.List(t, &src, &dst, !local), packet.Pass, p.And(c.sees, p.Between(src.Addrs, dst.Addrs))))
+			sets = append(sets, p.Gives(p.List(t, in, &src, out, &dst), packet.Pass, p.And(c.sees, p.Between(src.Addrs, dst.Addrs))))
 		}
 	}
 	return p.Or(sets...)

@@ -37,6 +37,8 @@ type shiftKey struct {
 	wasRule, nowRule *program.Rule
 	// wasKept and nowKept say whether the other table has that rule too.
 	wasKept, nowKept bool
+	// allowance says that an interface option is one of the two that decide.
+	allowance bool
 	// flows still has to be cut down to each cell.
 	flows flowset.Set
 }
@@ -74,7 +76,7 @@ func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope
 		changed := c.changed(cell, oldList, newList, scope, stage, now)
 		for after, decided := range c.firstMatches(newList, changed) {
 			for before, flows := range c.firstMatches(oldList, decided) {
-				k := shiftKey{before: before.Action, after: after.Action, flows: flows}
+				k := shiftKey{before: before.Action, after: after.Action, flows: flows, allowance: min(before.Case, after.Case) == reach.AllowedStep}
 				if before.Case >= 0 {
 					k.wasRule, k.was = entryAt(was, stage, oldList.Cases[before.Case])
 					k.wasKept = inNew[k.wasRule.ID]
@@ -160,6 +162,8 @@ func (c *comparer) cause(s *shift, cell reach.Cell, d *policy.Device) (policy.Po
 		deciding = cite(s.now) + " decides"
 	}
 	switch {
+	case s.allowance:
+		return d.Pos, "what the interfaces of the device at " + d.Pos.Short() + " allow"
 	case s.now != nil && (!s.nowKept || c.before == c.after):
 		return s.now.Pos, cite(s.now)
 	case c.before == c.after:

@@ -2,7 +2,10 @@ package analyze
 
 import (
 	"fmt"
+	"slices"
 
+	"sluice/internal/live"
+	"sluice/internal/packet"
 	"sluice/internal/policy"
 	"sluice/internal/reach"
 )
@@ -37,6 +40,27 @@ func (r *Revision) Warnings() policy.Problems {
 	}
 	for _, f := range r.Policy.Fabrics {
 		unused("fabric", f.Named)
+	}
+
+	for _, rule := range slices.Concat(r.Policy.Rules, r.Policy.Policies) {
+		// Missing an address is safe where the name is needed for a flow to pass, and not where it stops one.
+		stopping := slices.Concat(rule.Source.Not, rule.Dest.Not)
+		if rule.Action.Refuses() {
+			stopping = slices.Concat(rule.Source.Any, rule.Dest.Any)
+		}
+		for _, s := range stopping {
+			if s.Group != nil && s.Group.Spec.Type == live.DNS {
+				warn(rule.Pos, "refuse by default and accept by name, or use a feed", "refusing by the DNS names of %s is unreliable, since a client may get other addresses for them", s.Group.Name)
+			}
+		}
+	}
+	for _, d := range r.Policy.Devices {
+		if resolver := d.Resolver.Addr(); resolver.IsValid() && !resolver.IsLoopback() {
+			e, err := r.Explain(d, Question{From: policy.FW, To: resolver.String(), Service: fmt.Sprintf("udp/%d", d.Resolver.Port())}, Situation{})
+			if err == nil && e.Verdict != packet.Accept {
+				warn(d.Pos, "accept dns from fw to it", "%s may not reach its own resolver %s (%s)", d.Name, resolver, e.Reason)
+			}
+		}
 	}
 
 	err := reach.Compute(func(s *reach.Space) { out = append(out, idleEntries(s, r)...) })

@@ -70,11 +70,11 @@ func (c *comparer) liveWords(live flowset.Set, end flowset.Field, narrowed bool)
 		switch {
 		case m.End != end:
 		case c.Minus(live, c.Member(m)) == flowset.Empty:
-			inside = append(inside, "+"+m.Group)
+			inside = append(inside, policy.GroupMark(m.Group))
 		case !c.Overlap(live, c.Member(m)):
-			outside = append(outside, "+"+m.Group)
+			outside = append(outside, policy.GroupMark(m.Group))
 		default:
-			other = append(other, "+"+m.Group)
+			other = append(other, policy.GroupMark(m.Group))
 		}
 	}
 	var text string

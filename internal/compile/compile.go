@@ -126,12 +126,16 @@ func (c *Compiler) Device(d *policy.Device) *Compiled {
 		return compiled
 	}
 	out := &Compiled{Program: &program.Program{Builtins: program.Builtins{Server: c.server, Forwarding: d.Forwarding}}}
-	for _, i := range d.Interfaces {
-		out.Program.Builtins.Interfaces = append(out.Program.Builtins.Interfaces, program.Interface(i))
-	}
-
 	routed := c.classifier(d)
 	out.Zones = &program.Table{Source: routed, Dest: routed, Default: packet.Deny}
+	for _, i := range d.Interfaces {
+		if i.MSS != 0 || i.PathMSS {
+			out.Program.Builtins.Clamps = append(out.Program.Builtins.Clamps, program.Clamp{Pattern: i.Pattern, MSS: i.MSS})
+		}
+		for _, kind := range i.Allow {
+			out.Zones.Allow = append(out.Zones.Allow, program.Allow{Pattern: i.Pattern, Kind: kind})
+		}
+	}
 	switch {
 	case !d.Forwards():
 		out.Zones.Forwarded = packet.Deny
@@ -198,7 +202,7 @@ func (c *Compiler) table(d *policy.Device, frame *program.Table, entries []entry
 		}
 	}
 
-	t := &program.Table{Forwarded: frame.Forwarded, Default: frame.Default, Static: c.static}
+	t := &program.Table{Forwarded: frame.Forwarded, Allow: frame.Allow, Default: frame.Default, Static: c.static}
 	if len(rules) > 0 {
 		t.Source = coarsen(frame.Source, rules, func(r *program.Rule) program.End { return r.Source })
 		t.Dest = coarsen(frame.Dest, rules, func(r *program.Rule) program.End { return r.Dest })

@@ -132,7 +132,7 @@ func TestEvaluatorDiagramAndKernelAgree(t *testing.T) {
 }
 
 func inDiagram(s *reach.Space, table *program.Table, f packet.Flow, action packet.Action, members program.Members) bool {
-	list := s.List(table, table.Source.Classify(f.In, f.Src), table.Dest.Classify(f.Out, f.Dst), f.In != "" && f.Out != "")
+	list := s.List(table, f.In, table.Source.Classify(f.In, f.Src), f.Out, table.Dest.Classify(f.Out, f.Dst))
 	return s.Contains(s.Gives(list, reach.Outcome(action), flowset.All), f.Header, func(m flowset.Membership) bool {
 		return members[m.Group].Contains(map[flowset.Field]netip.Addr{flowset.Src: f.Src, flowset.Dst: f.Dst}[m.End])
 	})

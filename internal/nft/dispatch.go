@@ -22,6 +22,8 @@ type tableBuilder struct {
 
 	pairs map[[2]string]verdict
 	froms map[string]verdict
+	// zoned comes back only for a destination that is in some zone.
+	zoned verdict
 }
 
 // anyClass is the class of ends that only "all" covers. Every other class has at least its rules.
@@ -36,18 +38,24 @@ func (t *tableBuilder) route(srcOwn, dstOwn bool) verdict {
 	fallback := t.plainly(t.table.Default)
 	from := func(src program.Class) verdict { return t.from(src, dstOwn) }
 	start := t.dispatch(name, source, t.table.Source, srcOwn, from, fallback)
-	if start == fallback || dstOwn || !t.sparse() {
+	var first []rule
+	if far, dir := farEnd(srcOwn); srcOwn || dstOwn {
+		for _, a := range t.table.Allow {
+			first = append(first, each(string(a.Kind), product(just(far.on(a.Pattern)), t.matchBoxes(a.Kind.Boxes(dir))), t.plainly(packet.Pass).stmt())...)
+		}
+	}
+	if start != fallback && !dstOwn && t.sparse() {
+		if t.zoned == (verdict{}) {
+			t.zoned = t.dispatch(t.name+"-zoned", dest, t.table.Dest, false, func(program.Class) verdict { return back }, fallback)
+		}
+		if t.zoned != back {
+			first = append(first, newRule("the destination must be in a zone", t.zoned.call().stmt()))
+		}
+	}
+	if first == nil {
 		return start
 	}
-	zoned, known := t.froms[""]
-	if !known {
-		zoned = t.dispatch(t.name+"-zoned", dest, t.table.Dest, false, func(program.Class) verdict { return back }, fallback)
-		t.froms[""] = zoned
-	}
-	if zoned == back {
-		return start
-	}
-	return t.addChain(name+"/start", base{}, newRule("the destination must be in a zone", zoned.call().stmt()), newRule("", start.stmt()))
+	return t.addChain(name+"/start", base{}, append(first, newRule("", start.stmt()))...)
 }
 
 // sparse reports whether a source's maps may list only the destinations that it has rules of its own

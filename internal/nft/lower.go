@@ -46,7 +46,7 @@ func Lower(p *program.Program) *Ruleset {
 	b.lowerFilter(p)
 	b.lowerNAT(p)
 	b.lowerGates(p)
-	b.lowerMSS(p.Builtins.Interfaces)
+	b.lowerMSS(p.Builtins.Clamps)
 	return b.Ruleset
 }
 
@@ -84,19 +84,19 @@ func (b *builder) lowerFilter(p *program.Program) {
 func (b *builder) builtins(builtins program.Builtins, path path) []rule {
 	rules := []rule{newRule("", isKnown, accept.stmt())}
 	if path.srcOwn || path.dstOwn {
-		far, dir := source, packet.Inbound
-		if path.srcOwn {
-			far, dir = dest, packet.Outbound
-		}
+		far, _ := farEnd(path.srcOwn)
 		rules = append(rules, newRule("", far.loopback(), accept.stmt()))
 		rules = append(rules, each("link control", b.matchBoxes(packet.LinkControl), accept.stmt())...)
-		for _, iface := range builtins.Interfaces {
-			for _, a := range iface.Allow {
-				rules = append(rules, each(string(a), product(just(far.on(iface.Pattern)), b.matchBoxes(a.Boxes(dir))), accept.stmt())...)
-			}
-		}
 	}
 	return append(rules, b.toServer(builtins)...)
+}
+
+// farEnd returns the end that is not the device's own, of a flow that has one of each.
+func farEnd(srcOwn bool) (end, packet.Direction) {
+	if srcOwn {
+		return dest, packet.Outbound
+	}
+	return source, packet.Inbound
 }
 
 func (b *builder) toServer(builtins program.Builtins) []rule {
@@ -181,16 +181,13 @@ func (b *builder) lowerNAT(p *program.Program) {
 	}
 }
 
-func (b *builder) lowerMSS(interfaces []program.Interface) {
+func (b *builder) lowerMSS(clamps []program.Clamp) {
 	var leaving, arriving []rule
-	for _, iface := range interfaces {
-		if iface.MSS == 0 && !iface.PathMSS {
-			continue
-		}
+	for _, iface := range clamps {
 		for _, e := range []end{source, dest} {
 			leaving = append(leaving, newRule("", e.on(iface.Pattern), hasSYN, clampMSS(iface.MSS)))
 		}
-		if !iface.PathMSS { // The device's own TCP follows the route already.
+		if iface.MSS != 0 { // The device's own TCP follows the route already.
 			arriving = append(arriving, newRule("", source.on(iface.Pattern), hasSYN, clampMSS(iface.MSS)))
 		}
 	}

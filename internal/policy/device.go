@@ -2,6 +2,7 @@ package policy
 
 import (
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -29,6 +30,8 @@ type Device struct {
 	// Links has the patterns of bindings and transit, most specific first.
 	Links      []*Link
 	Interfaces []Interface
+	// Resolver, if valid, is where the device looks up the names of DNS groups for itself.
+	Resolver netip.AddrPort
 	// Forwarding says to turn the kernel's forwarding on.
 	Forwarding bool
 }

@@ -2,6 +2,7 @@ package policy
 
 import (
 	"fmt"
+	"net/netip"
 	"regexp"
 	"slices"
 	"strconv"
@@ -25,14 +26,14 @@ func (p *parser) readDevices(parts []node) {
 		o := def.value.object("device " + d.Name)
 		o.refuse("modules", "open the workload's ports with rules")
 		o.refuse("container_bridges", "bind the bridges to a zone")
-		o.refuse("resolver", "remove it")
 		o.refuse("ephemeral", "remove it")
-		o.only("class", "bindings", "transit", "fabric", "labels", "addresses", "mode", "forwarding", "interfaces")
+		o.only("class", "bindings", "transit", "fabric", "labels", "addresses", "mode", "forwarding", "interfaces", "resolver")
 
 		d.Class = value(o.need("class", "firewall"), oneOf("class", Firewall, Router, Host))
 		d.Fabric = value(o.get("fabric"), func(name string) (*Fabric, error) { return lookUp("fabric", p.Fabrics, name) })
 		d.Addresses = addrset.OfAddrs(values(o.get("addresses"), addrset.ParseAddr)...)
 		d.Forwarding = value(o.get("forwarding"), asBool)
+		d.Resolver = value(o.get("resolver"), ParseResolver)
 		value(o.get("mode"), asMode)
 		for _, label := range o.get("labels").entries() {
 			if strings.Contains(label.name, "=") {
@@ -43,6 +44,18 @@ func (p *parser) readDevices(parts []node) {
 		p.readLinks(d, o.get("bindings"), o.get("transit"))
 		readInterfaces(d, o.get("interfaces"))
 	}
+}
+
+// ParseResolver reads the address of a DNS resolver, with or without a port.
+func ParseResolver(text string) (netip.AddrPort, error) {
+	if addr, err := netip.ParseAddr(strings.Trim(text, "[]")); err == nil {
+		return netip.AddrPortFrom(addr, 53), nil
+	}
+	resolver, err := netip.ParseAddrPort(text)
+	if err != nil {
+		err = fmt.Errorf("%q is not a resolver's address; write one like 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:53", text)
+	}
+	return resolver, err
 }
 
 func asMode(text string) (string, error) {

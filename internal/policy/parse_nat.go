@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -83,15 +82,11 @@ func (p *parser) readSourceNAT(o *object, n *NAT, verb packet.Verb) {
 
 // inboundSource reads the source of an entry that translates arriving flows, which decides where it lands.
 func (p *parser) inboundSource(o *object, n *NAT) End {
-	source := End{Any: values(o.need("source", "net"), func(text string) (Selector, error) {
-		s, err := p.selector(text)
-		if err == nil && s.Zone == FW {
-			err = errors.New("only arriving traffic is translated, not the device's own; name a zone")
-		}
-		return s, err
-	})}
+	source := End{Any: p.selectors(o.need("source", "net"))}
 	for _, s := range source.Any {
-		n.Lands = append(n.Lands, s.Zone)
+		if n.Lands = append(n.Lands, s.Zone); s.Zone == FW {
+			o.get("source").fail("only arriving traffic is translated, not the device's own; name a zone")
+		}
 	}
 	return source
 }

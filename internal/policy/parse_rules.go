@@ -12,7 +12,12 @@ import (
 	"sluice/internal/packet"
 )
 
-func (p *parser) selector(text string) (Selector, error) {
+// selectors reads a list of selectors.
+func (p *parser) selectors(n node) []Selector {
+	return values(n, func(text string) (Selector, error) { return p.selector(text, n.pos()) })
+}
+
+func (p *parser) selector(text string, at Pos) (Selector, error) {
 	zone, narrowing, narrowed := strings.Cut(text, ":")
 	s := Selector{Zone: strings.TrimSpace(zone)}
 	if s.Zone != FW && s.Zone != All {
@@ -32,9 +37,11 @@ func (p *parser) selector(text string) (Selector, error) {
 	case strings.HasPrefix(narrowing, "+"):
 		s.Group, err = lookUp("group", p.Groups, narrowing[1:])
 	case strings.HasPrefix(narrowing, "&"):
-		err = unsupported("a DNS name in a selector", "list its addresses in a static group")
+		s.Group, err = p.nameGroup(narrowing[1:], at)
 	case p.Groups[narrowing] != nil:
 		err = fmt.Errorf("a group is marked with +; write \"%s:+%s\"", s.Zone, narrowing)
+	case dnsName.MatchString(narrowing) && strings.Contains(narrowing, "."):
+		err = fmt.Errorf("a DNS name is marked with &; write \"%s:&%s\"", s.Zone, narrowing)
 	default:
 		var r addrset.Range
 		if r, err = addrset.ParseRange(narrowing); err == nil {
@@ -46,9 +53,9 @@ func (p *parser) selector(text string) (Selector, error) {
 
 // end reads "source" or "dest" with its exclusions. Exclusions alone start from everywhere.
 func (p *parser) end(o *object, key string, required bool) End {
-	end := End{Any: Anywhere.Any, Not: values(o.get("not_"+key), p.selector)}
+	end := End{Any: Anywhere.Any, Not: p.selectors(o.get("not_" + key))}
 	if o.get(key).present() || required && !o.get("not_"+key).present() {
-		end.Any = values(o.need(key, All), p.selector)
+		end.Any = p.selectors(o.need(key, All))
 	}
 	return end
 }

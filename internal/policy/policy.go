@@ -5,9 +5,10 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
-	"time"
+	"strings"
 
 	"sluice/internal/addrset"
+	"sluice/internal/live"
 	"sluice/internal/packet"
 )
 
@@ -92,31 +93,34 @@ func Sorted[T any](section map[string]*T) []*T {
 	return out
 }
 
-// GroupType says where a group's members come from.
-type GroupType string
-
-// The group types.
-const (
-	Static GroupType = "static"
-	ASN    GroupType = "asn"
-)
-
-// Group is a named set of addresses.
+// Group is a named set of addresses. The one behind a selector's DNS name is named "&" and that name.
 type Group struct {
 	Named
-	Type  GroupType
-	Addrs addrset.Set // For Static.
-	ASNs  []uint32    // For ASN, sorted.
-	// Refresh is zero if the policy leaves it to the type's default.
-	Refresh time.Duration
+	Spec live.Spec
+	// Addrs are the members of a static group.
+	Addrs addrset.Set
 }
 
 // Live reports whether the group's addresses come from outside the policy.
-func (g *Group) Live() bool { return g.Type != Static }
+func (g *Group) Live() bool { return g.Spec.Type != live.Static }
 
-// LiveGroups returns the live groups in name order.
-func (p *Policy) LiveGroups() []*Group {
-	return slices.DeleteFunc(Sorted(p.Groups), func(g *Group) bool { return !g.Live() })
+// LiveSpecs returns the definitions of the live groups.
+func (p *Policy) LiveSpecs() map[string]live.Spec {
+	specs := map[string]live.Spec{}
+	for name, g := range p.Groups {
+		if g.Live() {
+			specs[name] = g.Spec
+		}
+	}
+	return specs
+}
+
+// GroupMark returns a group's name as a selector writes it.
+func GroupMark(name string) string {
+	if strings.HasPrefix(name, "&") {
+		return name
+	}
+	return "+" + name
 }
 
 // Service is a named list of protocols and ports.
@@ -136,16 +140,6 @@ type Selector struct {
 	Zone  string
 	Group *Group
 	Addrs addrset.Set
-}
-
-func (s Selector) String() string {
-	switch {
-	case s.Group != nil:
-		return s.Zone + ":+" + s.Group.Name
-	case !s.Addrs.IsZero():
-		return s.Zone + ":" + s.Addrs.String()
-	}
-	return s.Zone
 }
 
 // End is a condition on one end of a flow: one of Any matches it and none of Not does.

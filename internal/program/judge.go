@@ -100,20 +100,8 @@ func (b Builtins) Pass(f packet.Flow) bool {
 	if f.In == "" && f.Out == "" || b.ToServer(f.Header) {
 		return true
 	}
-	dir, iface, local := f.LocalEnd()
-	return local && (packet.AnyContains(packet.LinkControl, f.Header) || packet.AnyContains(b.Allowed(dir, iface), f.Header))
-}
-
-// Allowed returns what the interface options pass in one direction.
-func (b Builtins) Allowed(dir packet.Direction, iface string) (boxes []packet.Box) {
-	for _, i := range b.Interfaces {
-		for _, a := range i.Allow {
-			if i.Pattern.Matches(iface) {
-				boxes = append(boxes, a.Boxes(dir)...)
-			}
-		}
-	}
-	return boxes
+	_, _, local := f.LocalEnd()
+	return local && packet.AnyContains(packet.LinkControl, f.Header)
 }
 
 // Decide returns the action that one table gives a flow.
@@ -130,6 +118,9 @@ func (j *Judge) MayAccept(f packet.Flow) bool {
 func (j *Judge) firstMatch(t *Table, f packet.Flow, isMember func(c Case, excluding bool, group string, a netip.Addr) bool) packet.Action {
 	if t.Forwarded.Verb != "" && f.In != "" && f.Out != "" {
 		return t.Forwarded
+	}
+	if packet.AnyContains(t.Allowed(f.In, f.Out), f.Header) {
+		return packet.Pass
 	}
 	for _, c := range j.between(t, f) {
 		within := func(terms []Term, excluding bool, a netip.Addr) bool {

@@ -50,16 +50,14 @@ type Program struct {
 type Builtins struct {
 	// Server is where agents reach the server. TCP to it always passes.
 	Server     []netip.AddrPort `json:"server,omitzero"`
-	Interfaces []Interface      `json:"interfaces,omitzero"`
+	Clamps     []Clamp          `json:"clamps,omitzero"`
 	Forwarding bool             `json:"forwarding,omitzero"`
 }
 
-// Interface holds the options of every interface that matches a pattern.
-type Interface struct {
-	Pattern packet.Pattern     `json:"pattern"`
-	Allow   []packet.Allowance `json:"allow,omitzero"`
-	MSS     uint16             `json:"mss,omitzero"`
-	PathMSS bool               `json:"path_mss,omitzero"`
+// Clamp caps the TCP segment size on every interface that matches a pattern. Zero follows the route.
+type Clamp struct {
+	Pattern packet.Pattern `json:"pattern"`
+	MSS     uint16         `json:"mss"`
 }
 
 // Gate holds back flows that a stage newly gives an outcome to. A flow in the guard to which the

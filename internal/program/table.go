@@ -17,7 +17,9 @@ type Table struct {
 	Dest   Classifier `json:"dest"`
 	// Forwarded, if set, is the action for every flow that neither starts nor ends on the device.
 	Forwarded packet.Action `json:"forwarded,omitzero"`
-	Rules     []*Rule       `json:"rules,omitzero"`
+	// Allow is accepted ahead of the rules, whatever the zones.
+	Allow []Allow `json:"allow,omitzero"`
+	Rules []*Rule `json:"rules,omitzero"`
 	// Default is the action where no rule matches, or an end is in no class.
 	Default packet.Action `json:"default"`
 	// Static holds the members of the static groups that the rules name.
@@ -25,6 +27,31 @@ type Table struct {
 
 	once        sync.Once
 	hash, shape string
+}
+
+// Allow passes one kind of traffic between the device and every interface that matches a pattern.
+type Allow struct {
+	Pattern packet.Pattern   `json:"pattern"`
+	Kind    packet.Allowance `json:"kind"`
+}
+
+// Allowances returns the kinds of traffic that pass on an interface.
+func (t *Table) Allowances(iface string) (kinds []packet.Allowance) {
+	for _, a := range t.Allow {
+		if a.Pattern.Matches(iface) {
+			kinds = append(kinds, a.Kind)
+		}
+	}
+	return kinds
+}
+
+// Allowed returns what passes ahead of the rules between two interfaces.
+func (t *Table) Allowed(in, out string) (boxes []packet.Box) {
+	dir, iface, _ := packet.Flow{In: in, Out: out}.LocalEnd()
+	for _, kind := range t.Allowances(iface) {
+		boxes = append(boxes, kind.Boxes(dir)...)
+	}
+	return boxes
 }
 
 // Classifier sorts one end of flows into classes.
@@ -150,7 +177,7 @@ func terms(rules []*Rule) iter.Seq[Term] {
 
 // WithRules returns the table with other rules, and only the static groups that they name.
 func (t *Table) WithRules(rules []*Rule) *Table {
-	next := &Table{Source: t.Source, Dest: t.Dest, Forwarded: t.Forwarded, Rules: rules, Default: t.Default}
+	next := &Table{Source: t.Source, Dest: t.Dest, Forwarded: t.Forwarded, Allow: t.Allow, Rules: rules, Default: t.Default}
 	for term := range terms(rules) {
 		if term.Static != "" {
 			if next.Static == nil {
@@ -185,7 +212,7 @@ func (t *Table) shapeHash() string {
 }
 
 func (t *Table) digest() {
-	parts := []string{Digest(t.Source), Digest(t.Dest), t.Forwarded.String(), t.Default.String()}
+	parts := []string{Digest(t.Source), Digest(t.Dest), t.Forwarded.String(), Digest(t.Allow), t.Default.String()}
 	for _, r := range t.Rules {
 		parts = append(parts, r.ID)
 	}

@@ -1,6 +1,7 @@
 package reach
 
 import (
+	"fmt"
 	"iter"
 	"math/big"
 	"net/netip"
@@ -45,21 +46,31 @@ func (e *End) Interface(a netip.Addr) string {
 	return ""
 }
 
-// ends cuts one end of all flows into the pieces on which every classifier is constant.
-func (s *Space) ends(field flowset.Field, classifiers []program.Classifier) (ends []*End) {
+// ends cuts one end of all flows into the pieces on which every table has one class and allows the same.
+func (s *Space) ends(field flowset.Field, tables []*program.Table) (ends []*End) {
 	patterns := []packet.Pattern{packet.AnyInterface}
-	for _, c := range classifiers {
-		for _, link := range c.Links {
+	classifiers := make([]program.Classifier, len(tables))
+	for i, t := range tables {
+		if classifiers[i] = t.Source; field == flowset.Dst {
+			classifiers[i] = t.Dest
+		}
+		for _, link := range classifiers[i].Links {
 			patterns = append(patterns, link.Pattern)
+		}
+		for _, a := range t.Allow {
+			patterns = append(patterns, a.Pattern)
 		}
 	}
 	slices.SortFunc(patterns, packet.BySpecificity)
 
 	byKey := map[string]*End{}
 	for _, pattern := range append([]packet.Pattern{""}, slices.Compact(patterns)...) {
-		iface := string(pattern)
+		iface, allowances := string(pattern), ""
+		for _, t := range tables {
+			allowances += fmt.Sprint(t.Allowances(iface))
+		}
 		for r, classes := range segments(classifiers, iface) {
-			key := endKey(iface == "", classes)
+			key := endKey(iface == "", classes) + allowances
 			e := byKey[key]
 			if e == nil {
 				e = &End{Own: iface == "", Classes: slices.Clone(classes)}
@@ -157,7 +168,7 @@ func (c Cell) Forwarded() bool { return !c.Src.Own && !c.Dst.Own }
 
 // List returns the cell's list in the i-th table.
 func (c Cell) List(i int) List {
-	return c.space.List(c.tables[i], c.Src.Classes[i], c.Dst.Classes[i], c.Forwarded())
+	return c.space.List(c.tables[i], c.Src.on[0].name, c.Src.Classes[i], c.Dst.on[0].name, c.Dst.Classes[i])
 }
 
 // Within returns the flows of a set that lie in the cell.
@@ -166,13 +177,12 @@ func (c Cell) Within(a flowset.Set) flowset.Set {
 }
 
 func (s *Space) bothEnds(tables []*program.Table) (srcs, dsts []*End) {
-	var sources, dests []program.Classifier
 	key := ""
 	for _, t := range tables {
-		sources, dests, key = append(sources, t.Source), append(dests, t.Dest), key+t.Hash()
+		key += t.Hash()
 	}
 	if _, ok := s.cuts[key]; !ok {
-		s.cuts[key] = [2][]*End{s.ends(flowset.Src, sources), s.ends(flowset.Dst, dests)}
+		s.cuts[key] = [2][]*End{s.ends(flowset.Src, tables), s.ends(flowset.Dst, tables)}
 	}
 	return s.cuts[key][0], s.cuts[key][1]
 }
@@ -234,7 +244,7 @@ func (s *Space) ChangedCells(scope flowset.Set, tables ...*program.Table) iter.S
 	}
 	moved := map[*End]bool{}
 	for _, e := range slices.Concat(srcs, dsts) {
-		moved[e] = className(e.Classes[0]) != className(e.Classes[1])
+		moved[e] = className(e.Classes[0]) != className(e.Classes[1]) || !slices.Equal(a.Allowances(e.on[0].name), b.Allowances(e.on[0].name))
 	}
 
 	var both big.Int

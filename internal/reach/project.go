@@ -18,7 +18,7 @@ func (s *Space) At(f Flows, own addrset.Set) flowset.Set {
 	if own.IsZero() {
 		return s.Or(f.forwarded, f.inbound, f.outbound)
 	}
-	// Broadcasts and multicasts reach the device too, but no other device judges them first.
+	// Broadcasts and multicasts reach the device too, but they come straight from the link.
 	return s.Or(f.forwarded, s.And(f.inbound, s.Addrs(flowset.Dst, own)), s.And(f.outbound, s.Addrs(flowset.Src, own)))
 }
 

@@ -77,7 +77,9 @@ func (s *Space) view(t *program.Table) *view {
 
 // List is the first-match list of one cell of one table.
 type List struct {
-	Cases []program.Case
+	// allowed is accepted ahead of the cases.
+	allowed flowset.Set
+	Cases   []program.Case
 	// Default is the action for flows that no case matches.
 	Default packet.Action
 	view    *view
@@ -85,10 +87,10 @@ type List struct {
 	IDs []int
 }
 
-// List returns the list between two classes. A nil class is an end in no zone.
-func (s *Space) List(t *program.Table, src, dst *program.Class, forwarded bool) List {
-	l := List{Default: t.Default, view: s.view(t)}
-	if forwarded && t.Forwarded.Verb != "" {
+// List returns the list between two classes on two interfaces. A nil class is an end in no zone.
+func (s *Space) List(t *program.Table, in string, src *program.Class, out string, dst *program.Class) List {
+	l := List{Default: t.Default, view: s.view(t), allowed: s.Boxes(t.Allowed(in, out)...)}
+	if in != "" && out != "" && t.Forwarded.Verb != "" {
 		l.Default = t.Forwarded
 		return l
 	}
@@ -153,8 +155,15 @@ func Outcome(a packet.Action) packet.Action {
 	return a
 }
 
-// Step is a case of a list, cut down to a scope. The list's default is a last step with Case -1.
+// The steps that are no case of a list.
+const (
+	DefaultStep = -1
+	AllowedStep = -2
+)
+
+// Step is a part of a list, cut down to a scope.
 type Step struct {
+	// Case is a place in the list, DefaultStep or AllowedStep.
 	Case   int
 	Action packet.Action
 	Match  flowset.Set
@@ -162,6 +171,9 @@ type Step struct {
 
 // Steps returns the part of a list that can match within a scope.
 func (s *Space) Steps(l List, scope flowset.Set) (steps []Step) {
+	if allowed := s.And(l.allowed, scope); allowed != flowset.Empty {
+		steps = append(steps, Step{AllowedStep, packet.Pass, allowed})
+	}
 	for i, c := range l.Cases {
 		if match := s.And(s.Match(l, i), scope); match != flowset.Empty {
 			if steps = append(steps, Step{i, c.Action, match}); match == scope {
@@ -169,7 +181,7 @@ func (s *Space) Steps(l List, scope flowset.Set) (steps []Step) {
 			}
 		}
 	}
-	return append(steps, Step{-1, l.Default, scope})
+	return append(steps, Step{DefaultStep, l.Default, scope})
 }
 
 // Given returns the flows to which the steps give an outcome.
@@ -191,10 +203,10 @@ func (s *Space) Differ(a, b List) flowset.Set {
 	if Outcome(a.Default) != Outcome(b.Default) {
 		return flowset.All
 	}
-	if slices.Equal(a.IDs, b.IDs) {
+	if a.allowed == b.allowed && slices.Equal(a.IDs, b.IDs) {
 		return flowset.Empty
 	}
-	var sets []flowset.Set
+	sets := []flowset.Set{s.Minus(a.allowed, b.allowed), s.Minus(b.allowed, a.allowed)}
 	inA, inB := seq.Common(a.IDs, b.IDs)
 	for i, shared := range inA {
 		if !shared {

@@ -225,10 +225,8 @@ func (s *scenario) closes(device int, running *program.Program, revision int, h 
 		members["l0"], members["l1"] = subsets[n%4], subsets[n/4]
 		for _, in := range ins {
 			for _, out := range outs {
-				// Built-ins are not staged, so a rule that closes under one still counts as closing.
 				f := packet.Flow{Header: h, In: in, Out: out}
-				if (in != "" || out != "") && (running.Builtins.Pass(f) || s.revisions[revision].Devices[policytest.DeviceName(device)].Program.Builtins.Pass(f) ||
-					judge.Follow(f, nil).Passes() && plain.Filter(f).Action.Refuses()) {
+				if (in != "" || out != "") && judge.Follow(f, nil).Passes() && plain.Filter(f).Action.Refuses() {
 					return true
 				}
 			}

@@ -110,3 +110,27 @@ func (f *Fleet) Converged() bool {
 	}
 	return true
 }
+
+// Programs returns, by hash, every program that a device may be running or is about to be handed.
+func (f *Fleet) Programs() map[string]*program.Program {
+	programs := map[string]*program.Program{}
+	for _, d := range f.Devices {
+		if d.Next != nil {
+			programs[d.Next.Hash()] = d.Next
+		}
+		for _, h := range d.Handed {
+			programs[h.Program.Hash()] = h.Program
+		}
+	}
+	return programs
+}
+
+// Awaited reports whether a device that is online has yet to confirm what it was handed.
+func (f *Fleet) Awaited() bool {
+	for _, d := range f.Devices {
+		if latest, ok := d.Latest(); ok && d.Online && d.counts() && latest.Serial != d.Confirmed {
+			return true
+		}
+	}
+	return false
+}
