@@ -24,6 +24,8 @@ type Machine struct {
 	// running is the program whose rules are in the kernel, as far as this process knows.
 	running *program.Program
 	rules   *nft.Ruleset
+	// foundBare says that there was no table before this process made one.
+	foundBare bool
 	// hasCuts says that some connection may be marked as cut.
 	hasCuts bool
 }
@@ -63,7 +65,7 @@ func (m *Machine) Run(p *program.Program, members program.Members) (r Result, er
 		return r, err
 	}
 	if !hadTable {
-		m.judged = nil
+		m.judged, m.foundBare = nil, true
 		if err := m.adoptConnections(p, members); err != nil {
 			return r, fmt.Errorf("taking over the open connections: %w", err)
 		}
@@ -104,10 +106,14 @@ func (m *Machine) SetMembers(members program.Members) (nft.Operations, error) {
 	return ops, err
 }
 
-// Clear removes the table, which leaves the machine as it was before its first program.
-func (m *Machine) Clear() error {
+// Withdraw removes the table, but only if this process made it on a machine that had none.
+// It reports whether the machine is back to that.
+func (m *Machine) Withdraw() bool {
+	if !m.foundBare || m.kernel.Remove() != nil {
+		return false
+	}
 	m.running, m.judged = nil, nil
-	return m.kernel.Remove()
+	return true
 }
 
 func enableForwarding() error {

@@ -1,0 +1,153 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"net/http"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"sluice/internal/api"
+)
+
+// backoff spaces out retries, with jitter so that a fleet does not return all at once.
+type backoff struct{ failures int }
+
+func (b *backoff) next() time.Duration {
+	ceiling := min(200*time.Millisecond<<min(b.failures, 6), 8*time.Second)
+	b.failures++
+	return ceiling/2 + rand.N(ceiling/2) //nolint:gosec // Jitter needs no secrecy.
+}
+
+// wait returns false if the context ended first.
+func (b *backoff) wait(ctx context.Context) bool {
+	select {
+	case <-time.After(b.next()):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// signal wakes one waiter. Signals that nobody has taken yet count as one.
+type signal chan struct{}
+
+func newSignal() signal { return make(signal, 1) }
+
+func (s signal) raise() {
+	select {
+	case s <- struct{}{}:
+	default:
+	}
+}
+
+// link is the agent's connection to the server. It keeps the latest of what goes either way, so
+// neither side ever waits for the other.
+type link struct {
+	client *api.Client
+	sets   *fedSets
+	log    *slog.Logger
+	// handed is raised when there is a new handout, and reported when there is a new report.
+	handed, reported signal
+
+	mu      sync.Mutex
+	handout api.Handout
+	report  api.Report
+}
+
+func (l *link) latest() (api.Handout, api.Report) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.handout, l.report
+}
+
+func (l *link) update(change func(*api.Report)) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	before := l.report
+	if change(&l.report); !before.Equal(l.report) {
+		l.reported.raise()
+	}
+}
+
+// run stays connected until the context ends.
+func (l *link) run(ctx context.Context) {
+	retry, lastFailure := new(backoff), ""
+	for {
+		start := time.Now()
+		err := l.session(ctx, func() {
+			l.log.Info("connected to the server")
+			lastFailure = ""
+		})
+		if ctx.Err() != nil {
+			return
+		}
+		l.client.Close()
+		if time.Since(start) > 10*time.Second {
+			retry = new(backoff)
+		}
+		if err.Error() != lastFailure {
+			lastFailure = err.Error()
+			l.log.Warn("no contact with the server; the rules stay in force", "error", err)
+		}
+		if !retry.wait(ctx) {
+			return
+		}
+	}
+}
+
+// session follows both feeds and sends reports, until any of the three fails.
+func (l *link) session(ctx context.Context, connected func()) error {
+	work, ctx := errgroup.WithContext(ctx)
+	_, hello := l.latest()
+	opened := func() {
+		connected()
+		work.Go(func() error {
+			return api.Follow(ctx, l.client, api.SetsRoute, l.sets.holdings(), func() {}, l.sets.update)
+		})
+		work.Go(func() error { return l.sendReports(ctx, hello) })
+	}
+	work.Go(func() error {
+		return api.Follow(ctx, l.client, api.ProgramsRoute, hello, opened, func(h api.Handout) error {
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			l.handout = h
+			l.handed.raise()
+			return nil
+		})
+	})
+	return work.Wait()
+}
+
+func (l *link) sendReports(ctx context.Context, sent api.Report) error {
+	for {
+		if _, report := l.latest(); !report.Equal(sent) {
+			if _, err := api.Call[api.Nothing](ctx, l.client, http.MethodPost, api.ReportRoute, report); err != nil {
+				return err
+			}
+			sent = report
+		}
+		select {
+		case <-l.reported:
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+// reachable checks over a new connection, since an open one would outlive a rule that shuts the server out.
+func (l *link) reachable(ctx context.Context) (err error) {
+	for range 2 {
+		conn, dialErr := l.client.Dial(ctx)
+		if dialErr == nil {
+			_ = conn.Close() // The handshake was the whole point.
+			return nil
+		}
+		err = errors.Join(dialErr, ctx.Err())
+	}
+	return err
+}

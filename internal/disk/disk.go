@@ -1,0 +1,93 @@
+// Package disk writes files so that a crash leaves the old content or the new, and never a mixture.
+package disk
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+)
+
+// Replace gives a file new content, readable only by its owner, and returns once that is on the disk.
+func Replace(path string, write func(io.Writer) error) error {
+	dir := filepath.Dir(path)
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return err
+	}
+	// The name is fixed, so that crashes leave at most one behind. Writers of one path must take turns.
+	f, err := os.OpenFile(path+".new", os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o600)
+	if err != nil {
+		return err
+	}
+	if err = write(f); err == nil {
+		err = f.Sync()
+	}
+	if err = errors.Join(err, f.Close()); err == nil {
+		err = os.Rename(f.Name(), path)
+	}
+	if err != nil {
+		return errors.Join(err, os.Remove(f.Name()))
+	}
+	d, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(d.Sync(), d.Close())
+}
+
+type versioned[T any] struct {
+	Format int `json:"format"`
+	Data   T   `json:"data"`
+}
+
+// Save stores a value as JSON, with the version of its format.
+func Save[T any](path string, format int, v T) error {
+	return Replace(path, func(w io.Writer) error { return json.NewEncoder(w).Encode(versioned[T]{format, v}) })
+}
+
+// ErrNewer marks a file that a later version of Sluice wrote.
+var ErrNewer = errors.New("upgrade Sluice on this machine")
+
+// Load reads what Save wrote. For a missing file its error is fs.ErrNotExist.
+func Load[T any](path string, format int, into *T) error {
+	data, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	var v versioned[json.RawMessage]
+	if err = json.Unmarshal(data, &v); err == nil && v.Format > format {
+		return fmt.Errorf("%s has format %d, and this version reads up to %d; %w", path, v.Format, format, ErrNewer)
+	}
+	if err == nil {
+		err = json.Unmarshal(v.Data, into)
+	}
+	if err != nil {
+		return fmt.Errorf("%s is damaged: %w", path, err)
+	}
+	return nil
+}
+
+// ErrLocked says that another process has the directory.
+var ErrLocked = errors.New("another sluice process is using it")
+
+// Lock creates a directory if need be, and claims it until the result is closed or the process ends.
+func Lock(dir string) (io.Closer, error) {
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	}
+	d, err := os.Open(dir)
+	if err != nil {
+		return nil, err
+	}
+	if err = unix.Flock(int(d.Fd()), unix.LOCK_EX|unix.LOCK_NB); errors.Is(err, unix.EWOULDBLOCK) {
+		err = ErrLocked
+	}
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("%s: %w", dir, err), d.Close())
+	}
+	return d, nil
+}

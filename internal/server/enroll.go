@@ -1,0 +1,77 @@
+package server
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"time"
+
+	"sluice/internal/api"
+	"sluice/internal/pki"
+	"sluice/internal/store"
+)
+
+func alreadyEnrolled(name string) error {
+	return refuse(http.StatusConflict, `%s is enrolled already; to put another machine in its place, use "sluice enroll %[1]s --replace"`, name)
+}
+
+// invite makes a join token. Before the first policy there are no names to check against.
+func (s *server) invite(ctx context.Context, name string, request api.Invitation) (api.Token, error) {
+	st := s.current.Load()
+	if _, err := findDevice(st.revision, name); err != nil && st.revision != nil {
+		return api.Token{}, err
+	}
+	if st.fleet.Devices[name].Enrolled && !request.Replace {
+		return api.Token{}, alreadyEnrolled(name)
+	}
+	token := api.JoinToken{Servers: s.reach.servers, Pin: s.authority.Pin(), Secret: pki.NewSecret()}
+	invitation := store.Invitation{Device: name, Expires: time.Now().Add(request.TTL).UTC(), Replaces: request.Replace}
+	err := s.store.Write(ctx, func(tx *store.Tx) { tx.PutInvitation(token.Secret, invitation) })
+	return api.Token{Device: name, Token: token.String(), Expires: invitation.Expires}, err
+}
+
+// errRepeated ends a join that has succeeded before.
+var errRepeated = errors.New("repeated")
+
+const (
+	minCredential = 20
+	getAnother    = `get a new one with "sluice enroll DEVICE"`
+)
+
+func (s *server) join(ctx context.Context, request api.Join) (api.Joined, error) {
+	invitation, err := s.store.Invitation(ctx, request.Secret)
+	if errors.Is(err, store.ErrNotFound) || len(request.Credential) < minCredential {
+		err = refuse(http.StatusUnauthorized, "the server does not know this join token; %s", getAnother)
+	}
+	if err != nil {
+		return api.Joined{}, err
+	}
+	_, err = s.commit(ctx, func(d *draft) (err error) {
+		// It is read again under the lock, which is what makes it single-use.
+		switch invitation, err = s.store.Invitation(ctx, request.Secret); {
+		case err != nil:
+			return err
+		case invitation.UsedBy == pki.Hash(request.Credential):
+			return errRepeated
+		case invitation.UsedBy != "":
+			return refuse(http.StatusUnauthorized, "this join token has been used already; %s", getAnother)
+		case time.Now().After(invitation.Expires):
+			return refuse(http.StatusUnauthorized, "this join token expired at %s; %s", invitation.Expires.UTC().Format(time.RFC3339), getAnother)
+		case d.fleet.Devices[invitation.Device].Enrolled && !invitation.Replaces:
+			return alreadyEnrolled(invitation.Device)
+		}
+		invitation.UsedBy = pki.Hash(request.Credential)
+		d.fleet.Enroll(invitation.Device)
+		delete(d.contacts, invitation.Device) // This ends the feeds of a machine that is being replaced.
+		d.advance, d.events = true, []api.Event{{Author: invitation.Device, Action: api.Enrolled, Subject: invitation.Device}}
+		d.writes = append(d.writes, func(tx *store.Tx) {
+			tx.PutInvitation(request.Secret, invitation)
+			tx.Grant(store.Agent, invitation.Device, request.Credential)
+		})
+		return nil
+	})
+	if errors.Is(err, errRepeated) {
+		err = nil
+	}
+	return api.Joined{Device: invitation.Device, CA: string(s.authority.Certificate)}, err
+}

@@ -1,0 +1,167 @@
+package server
+
+import (
+	"context"
+	"maps"
+	"reflect"
+	"slices"
+	"time"
+
+	"sluice/internal/api"
+	"sluice/internal/live"
+	"sluice/internal/resolve"
+	"sluice/internal/rollout"
+)
+
+// stream is the sending end of a feed.
+type stream[Message any] struct {
+	// open tells the agent that the feed is accepted.
+	open func() error
+	send func(Message) error
+}
+
+func (d *draft) hear(name string, report api.Report) {
+	c := d.contacts[name]
+	c.seen, c.report = time.Now().UTC(), report
+	d.contacts[name] = c
+	d.fleet.Locate(name, report.Addresses)
+}
+
+// report takes a confirmation or a failure.
+func (s *server) report(ctx context.Context, report api.Report) (api.Nothing, error) {
+	name := caller(ctx)
+	return api.Nothing{}, s.submit(ctx, func(d *draft) {
+		d.hear(name, report)
+		d.fleet.Confirm(name, report.Serial, report.Program)
+	})
+}
+
+// programFeed keeps a device online, and sends it each program that it is handed. If several were
+// handed while one was being sent, only the last follows.
+func (s *server) programFeed(ctx context.Context, hello api.Report, out stream[api.Handout]) error {
+	name, session := caller(ctx), s.sessions.Add(1)
+	defer func() {
+		// The request is over by now, but the fleet has to hear of that, unless the server is stopping.
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
+		defer cancel()
+		_ = s.submit(ctx, func(d *draft) { // At worst the device is handed programs that it does not fetch.
+			if c := d.contacts[name]; c.session == session {
+				c.seen = time.Now().UTC()
+				d.contacts[name] = c
+				d.fleet.Disconnect(name)
+			}
+		})
+	}()
+	err := s.submit(ctx, func(d *draft) {
+		d.contacts[name], d.advance = contact{session: session}, true
+		d.hear(name, hello)
+		d.fleet.Connect(name, hello.Serial, hello.Program)
+	})
+	if err == nil {
+		err = out.open()
+	}
+	for sent := hello.Serial; err == nil; {
+		st := s.current.Load()
+		if st.contacts[name].session != session {
+			return nil
+		}
+		if h, ok := st.fleet.Devices[name].Latest(); ok && h.Serial > sent {
+			sent, err = h.Serial, out.send(api.Handout{Serial: h.Serial, Revision: h.Revision, Generation: h.Generation, Program: h.Program.Encode()})
+			continue
+		}
+		select {
+		case <-st.superseded:
+		case <-ctx.Done():
+			return nil
+		}
+	}
+	return err
+}
+
+// setFeed sends a device the changes to the live groups that its programs name. Whatever changed
+// while it was sending goes out as one message.
+func (s *server) setFeed(ctx context.Context, holdings api.Holdings, out stream[api.SetUpdates]) error {
+	name, session := caller(ctx), s.current.Load().contacts[caller(ctx)].session
+	feed := setFeed{sent: map[string]sentSet{}}
+	for group, checksum := range holdings.Checksums {
+		feed.sent[group] = sentSet{Version: resolve.Version{Checksum: checksum}}
+	}
+	err := out.open()
+	for err == nil {
+		st, groups := s.current.Load(), s.groups.Groups()
+		if st.contacts[name].session != session {
+			return nil
+		}
+		if updates := feed.updates(st, name, groups); updates != nil {
+			err = out.send(api.SetUpdates{Groups: updates})
+			continue
+		}
+		select {
+		case <-st.superseded:
+		case <-groups.Superseded:
+		case <-ctx.Done():
+			return nil
+		}
+	}
+	return err
+}
+
+type setFeed struct {
+	sent map[string]sentSet
+	// needed are the groups that the programs in handed name.
+	handed []rollout.Handout
+	needed []string
+}
+
+type sentSet struct {
+	resolve.Version
+	local *api.Lookup
+	// known is false while only the agent's word for its checksum is there.
+	known bool
+}
+
+func (f *setFeed) updates(st *state, device string, groups *resolve.Groups) (updates []api.SetUpdate) {
+	handed := st.fleet.Devices[device].Handed
+	if len(handed) == 0 {
+		return nil // The device runs something unknown, and keeps what it has for that.
+	}
+	if !slices.Equal(handed, f.handed) {
+		f.handed, f.needed = handed, nil
+		for _, h := range handed {
+			f.needed = append(f.needed, h.Program.LiveGroups()...)
+		}
+		f.needed = slices.Compact(slices.Sorted(slices.Values(f.needed)))
+	}
+	for _, name := range slices.Sorted(maps.Keys(f.sent)) {
+		if _, needed := slices.BinarySearch(f.needed, name); !needed {
+			updates = append(updates, api.SetUpdate{Name: name, Drop: true})
+			delete(f.sent, name)
+		}
+	}
+	for _, name := range f.needed {
+		versions := groups.Versions(name)
+		if len(versions) == 0 {
+			continue
+		}
+		now := sentSet{Version: versions[0], known: true}
+		if d, spec := st.revision.Policy.Devices[device], groups.ByName[name].Spec; d != nil && d.Resolver.IsValid() && spec.Type == live.DNS {
+			now.local = &api.Lookup{Resolver: d.Resolver, Spec: spec}
+		}
+		if was := f.sent[name]; !was.known || was.Checksum != now.Checksum || !reflect.DeepEqual(was.local, now.local) {
+			updates, f.sent[name] = append(updates, update(name, was, now, versions)), now
+		}
+	}
+	return updates
+}
+
+// update is a delta if the agent's members are known and that is shorter, and otherwise a snapshot.
+func update(name string, was, now sentSet, versions []resolve.Version) api.SetUpdate {
+	u := api.SetUpdate{Name: name, Added: now.Members, Checksum: now.Checksum, Local: now.local}
+	if i := slices.IndexFunc(versions, func(v resolve.Version) bool { return v.Checksum == was.Checksum }); i >= 0 {
+		was.Version, was.known = versions[i], true
+	}
+	if removed, added := was.Members.Diff(now.Members); was.known && removed.Len()+added.Len() <= now.Members.Len() {
+		u.Base, u.Removed, u.Added = was.Checksum, removed, added
+	}
+	return u
+}

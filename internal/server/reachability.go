@@ -1,0 +1,93 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"sluice/internal/machine"
+	"sluice/internal/packet"
+)
+
+// reachability is where the server can be reached.
+type reachability struct {
+	// servers is what agents are told to dial, as host:port, best first.
+	servers []string
+	// addresses is what every device lets them through to.
+	addresses []netip.AddrPort
+}
+
+func findReachability(ctx context.Context, listening net.Addr, advertise []string) (r reachability, err error) {
+	bound, err := netip.ParseAddrPort(listening.String())
+	if err != nil {
+		return r, err
+	}
+	add := func(addr netip.Addr, port uint16) {
+		if !addr.IsLoopback() {
+			r.addresses = append(r.addresses, netip.AddrPortFrom(addr.Unmap().WithZone(""), port))
+		}
+	}
+	for _, name := range advertise {
+		host, portText, err := net.SplitHostPort(name)
+		if err != nil {
+			host, portText = strings.Trim(name, "[]"), strconv.Itoa(int(bound.Port()))
+		}
+		port, err := packet.ParsePort(portText)
+		if err != nil {
+			return r, fmt.Errorf("--advertise %s: %w", name, err)
+		}
+		addrs, err := net.DefaultResolver.LookupNetIP(ctx, "ip", host)
+		if err != nil {
+			return r, fmt.Errorf("--advertise %s: %w; give an address, or a name that resolves here", name, err)
+		}
+		for _, addr := range addrs {
+			add(addr, port)
+		}
+		r.servers = append(r.servers, net.JoinHostPort(host, portText))
+	}
+	// An agent whose rules do not let it resolve a name can still dial the addresses.
+	advertised := slices.Clone(r.addresses)
+
+	if add(bound.Addr(), bound.Port()); bound.Addr().IsUnspecified() {
+		own, err := machine.Addresses()
+		if err != nil {
+			return r, err
+		}
+		r.addresses = slices.Clone(advertised)
+		for _, run := range own.Ranges() {
+			for addr := run.From(); run.Contains(addr); addr = addr.Next() {
+				add(addr, bound.Port())
+			}
+		}
+	}
+	if advertise == nil {
+		advertised = r.addresses
+	}
+	for _, addr := range advertised {
+		if !slices.Contains(r.servers, addr.String()) {
+			r.servers = append(r.servers, addr.String())
+		}
+	}
+	if r.servers == nil && bound.Addr().IsUnspecified() {
+		bound = netip.AddrPortFrom(netip.AddrFrom4([4]byte{127, 0, 0, 1}), bound.Port())
+	}
+	if r.servers == nil {
+		r.servers = []string{bound.String()}
+	}
+	r.addresses = slices.Compact(slices.SortedFunc(slices.Values(r.addresses), netip.AddrPort.Compare))
+	return r, nil
+}
+
+// hosts returns the names and addresses for the server's certificate, so that any HTTPS client can check it.
+func (r reachability) hosts() []string {
+	hosts := []string{"localhost", "127.0.0.1", "::1"}
+	for _, server := range r.servers {
+		host, _, _ := net.SplitHostPort(server) // They were joined from the two.
+		hosts = append(hosts, host)
+	}
+	return hosts
+}

@@ -1,0 +1,223 @@
+package server
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"sluice/internal/analyze"
+	"sluice/internal/api"
+	"sluice/internal/flowset"
+	"sluice/internal/live"
+	"sluice/internal/rollout"
+	"sluice/internal/store"
+)
+
+// state is everything about the fleet at one moment. It is immutable once published.
+type state struct {
+	// revision is nil until the first policy is applied.
+	revision *analyze.Revision
+	fleet    *rollout.Fleet
+	contacts map[string]contact
+
+	// steps is the rollout of the newest revision so far, and stepsBefore how many came before it.
+	steps       []api.Step
+	stepsBefore int
+	phases      map[string]rollout.Phase
+
+	// superseded is closed once there is a later state.
+	superseded chan struct{}
+	heldOnce   sync.Once
+	held       []api.Held
+}
+
+// contact is what the server has heard from a device since it started. None of it is stored.
+type contact struct {
+	// session tells the device's current program feed from earlier ones.
+	session uint64
+	seen    time.Time
+	report  api.Report
+}
+
+// draft is the next state while it is being made.
+type draft struct {
+	revision *analyze.Revision
+	fleet    *rollout.Fleet
+	contacts map[string]contact
+	// advance asks for holds to be recomputed and programs to be handed out.
+	advance bool
+	// groups, if not nil, are the new revision's live groups.
+	groups map[string]live.Group
+	// events go into the history, and writes do the rest of the storing.
+	events []api.Event
+	writes []func(*store.Tx)
+}
+
+// transition is a change that has been stored.
+type transition struct{ before, after *state }
+
+// commit applies a change, stores the result, and only then lets anyone see it.
+func (s *server) commit(ctx context.Context, change func(*draft) error) (transition, error) {
+	s.writing.Lock()
+	defer s.writing.Unlock()
+	before := s.current.Load()
+	d := &draft{revision: before.revision, fleet: before.fleet.Clone(), contacts: maps.Clone(before.contacts)}
+	if err := change(d); err != nil {
+		return transition{}, err
+	}
+	if d.advance {
+		if s.planner == nil {
+			s.planner = rollout.NewPlanner(flowset.DefaultBudget)
+		}
+		if d.fleet.Advance(s.planner); !d.fleet.Holding() {
+			s.planner = nil
+		}
+	}
+
+	// A client that gives up must not leave a change half decided.
+	if err := s.save(context.WithoutCancel(ctx), before, d); err != nil {
+		s.log.Error("a change could not be stored, and was not made", "error", err)
+		return transition{}, fmt.Errorf("the change could not be stored, and was not made: %w", err)
+	}
+	after := &state{revision: d.revision, fleet: d.fleet, contacts: d.contacts, superseded: make(chan struct{})}
+	after.noteSteps(before)
+	s.current.Store(after)
+	close(before.superseded)
+	if after.fleet.Generation != before.fleet.Generation {
+		s.log.Info("issued", "revision", after.fleet.Revision, "generation", after.fleet.Generation, "holding", after.fleet.Holding())
+	}
+	return transition{before, after}, nil
+}
+
+func (s *server) save(ctx context.Context, before *state, d *draft) error {
+	write := func(more func(*store.Tx)) error {
+		return s.store.Write(ctx, func(tx *store.Tx) {
+			tx.PutFleet(before.fleet, d.fleet)
+			for _, e := range d.events {
+				e.Time, e.Revision, e.Generation = time.Now().UTC(), d.fleet.Revision, d.fleet.Generation
+				tx.Record(e)
+			}
+			for _, w := range append(d.writes, more) {
+				w(tx)
+			}
+		})
+	}
+
+	// A group that has left the policy lives on for as long as a device may be running a program that names it.
+	stored := s.groups.Groups().ByName
+	inUse := sync.OnceValue(func() map[string]bool {
+		names := map[string]bool{}
+		for _, p := range d.fleet.Programs() {
+			for _, name := range p.LiveGroups() {
+				names[name] = true
+			}
+		}
+		return names
+	})
+	retain := func(name string) bool {
+		g := d.revision.Policy.Groups[name]
+		return g != nil && g.Live() || inUse()[name]
+	}
+	if d.groups == nil && !slices.ContainsFunc(slices.Collect(maps.Keys(stored)), func(name string) bool { return !retain(name) }) {
+		return write(func(*store.Tx) {})
+	}
+	return s.groups.Adopt(d.groups, retain, func(groups map[string]live.Group) error {
+		return write(func(tx *store.Tx) { tx.PutGroups(stored, groups) })
+	})
+}
+
+// maxSteps bounds the memory of a rollout that never ends, with devices that come and go.
+const maxSteps = 1000
+
+// noteSteps records the devices that have entered another phase.
+func (st *state) noteSteps(before *state) {
+	st.phases, st.steps, st.stepsBefore = st.fleet.Phases(), slices.Clip(before.steps), before.stepsBefore
+	revised := st.fleet.Revision != before.fleet.Revision
+	if revised || len(st.steps) > maxSteps {
+		st.steps, st.stepsBefore = nil, st.stepsBefore+len(st.steps)
+	}
+	entered := map[rollout.Phase][]string{}
+	for name, phase := range st.phases {
+		if phase != before.phases[name] || revised && phase != rollout.Converged {
+			entered[phase] = append(entered[phase], name)
+		}
+	}
+	for _, phase := range []rollout.Phase{rollout.Applying, rollout.Closing, rollout.Holding, rollout.Opening, rollout.Converged} {
+		if names := entered[phase]; names != nil {
+			slices.Sort(names)
+			st.steps = append(st.steps, api.Step{Generation: st.fleet.Generation, Phase: phase, Devices: names})
+		}
+	}
+}
+
+func goals(r *analyze.Revision) map[string]rollout.Goal {
+	goals := make(map[string]rollout.Goal, len(r.Devices))
+	for name, c := range r.Devices {
+		goals[name] = rollout.Goal{Program: c.Program, Addresses: r.Policy.Devices[name].Addresses}
+	}
+	return goals
+}
+
+// settleTime is how long confirmations are gathered while others are still to come. On a healthy
+// fleet they all arrive within it, so holds are lifted in one generation and not one by one.
+const settleTime = time.Second
+
+// event is something that an agent reported. done gets the result of storing it.
+type event struct {
+	apply func(*draft)
+	done  chan error
+}
+
+// submit commits an event along with any others that are waiting.
+func (s *server) submit(ctx context.Context, apply func(*draft)) error {
+	e := event{apply, make(chan error, 1)}
+	select {
+	case s.events <- e:
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+	select {
+	case err := <-e.done:
+		return err
+	case <-ctx.Done():
+		return ctx.Err()
+	}
+}
+
+func (s *server) takeEvents(ctx context.Context) {
+	var settled <-chan time.Time
+	for {
+		var batch []event
+		due := false
+		select {
+		case <-ctx.Done():
+			return
+		case <-settled:
+			due = true
+		case e := <-s.events:
+			for batch = append(batch, e); len(s.events) > 0; {
+				batch = append(batch, <-s.events)
+			}
+		}
+		_, err := s.commit(ctx, func(d *draft) error {
+			for _, e := range batch {
+				e.apply(d)
+			}
+			d.advance = d.advance || due || !d.fleet.Awaited()
+			due = d.advance
+			return nil
+		})
+		switch {
+		case due && err == nil:
+			settled = nil
+		case due || settled == nil:
+			settled = time.After(settleTime)
+		}
+		for _, e := range batch {
+			e.done <- err
+		}
+	}
+}

@@ -1,0 +1,140 @@
+package server
+
+import (
+	"context"
+	"maps"
+	"net/http"
+	"slices"
+	"time"
+
+	"sluice/internal/analyze"
+	"sluice/internal/api"
+	"sluice/internal/packet"
+	"sluice/internal/policy"
+)
+
+func (s *server) status() api.Status {
+	st := s.current.Load()
+	f := st.fleet
+	status := api.Status{Revision: f.Revision, Generation: f.Generation, Converged: f.Converged(), WaitingFor: f.WaitingFor(), Held: st.heldFlows()}
+	for _, m := range f.Moves {
+		status.Moves = append(status.Moves, m.Move)
+	}
+	for _, name := range f.Names() {
+		d, heard := f.Devices[name], st.contacts[name]
+		device := api.DeviceStatus{
+			Name: name, Phase: st.phases[name], Online: d.Online, HeldFor: d.HeldFor, Coarse: d.Coarse, Skipped: d.Skipped,
+			Error: st.failure(name), Warning: heard.report.Warning, LastSeen: heard.seen, Addresses: d.Addresses(),
+		}
+		if floor, ok := d.Floor(); ok {
+			device.Revision, device.Generation, device.Program = floor.Revision, floor.Generation, floor.Program.Hash()
+		}
+		if d.Current() {
+			device.Revision, device.Generation = f.Revision, f.Generation
+		}
+		if d.Online {
+			device.LastSeen = time.Now().UTC()
+		}
+		if d.Skipped {
+			status.Waived = append(status.Waived, name)
+		}
+		status.Devices = append(status.Devices, device)
+	}
+	groups := s.groups.Groups().ByName
+	for _, name := range slices.Sorted(maps.Keys(groups)) {
+		if groups[name].Problem != "" {
+			status.StaleGroups = append(status.StaleGroups, api.NewGroup(groups[name]))
+		}
+	}
+	return status
+}
+
+// failure says why a device is not taking its program, if that is known.
+func (st *state) failure(name string) string {
+	d, report := st.fleet.Devices[name], st.contacts[name].report
+	if d.Ahead {
+		return "it runs a program that this server never issued, and keeps it; check that the server's policy is the current one, then apply it"
+	}
+	if latest, ok := d.Latest(); ok && latest.Serial == report.Failed {
+		return report.Error
+	}
+	return ""
+}
+
+// longPoll is how long a request for progress waits for some.
+const longPoll = 2 * time.Second
+
+// progress returns the steps after a cursor, as soon as there are any or nothing more is to be expected.
+func (s *server) progress(ctx context.Context, cursor int) api.Progress {
+	ctx, cancel := context.WithTimeout(ctx, longPoll)
+	defer cancel()
+	for {
+		st := s.current.Load()
+		p := api.Progress{
+			Cursor: st.stepsBefore + len(st.steps), Revision: st.fleet.Revision, Generation: st.fleet.Generation,
+			Converged: st.fleet.Converged(), WaitingFor: st.fleet.WaitingFor(), Failed: map[string]string{},
+			Steps: st.steps[min(max(cursor-st.stepsBefore, 0), len(st.steps)):],
+		}
+		for _, name := range p.WaitingFor {
+			if failure := st.failure(name); failure != "" {
+				p.Failed[name] = failure
+			}
+			if !st.fleet.Devices[name].Online {
+				p.Offline = append(p.Offline, name)
+			}
+		}
+		if len(p.Steps) > 0 || p.Converged || len(p.Failed) > 0 || ctx.Err() != nil {
+			return p
+		}
+		select {
+		case <-st.superseded:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// explain answers with the holds and the live members as they are now.
+func (s *server) explain(q api.Inquiry) (answers api.Answers, err error) {
+	st := s.current.Load()
+	if st.revision == nil {
+		return answers, errNoPolicy
+	}
+	devices := policy.Sorted(st.revision.Policy.Devices)
+	if q.Device != "" {
+		d, err := findDevice(st.revision, q.Device)
+		if err != nil {
+			return answers, err
+		}
+		devices = []*policy.Device{d}
+	} else if q.From == policy.FW || q.To == policy.FW || q.In != "" || q.Out != "" {
+		return answers, refuse(http.StatusUnprocessableEntity, "fw and interfaces differ from one device to the next; name one with --device")
+	}
+
+	members := s.groups.Groups().Members()
+	for _, d := range devices {
+		now := st.fleet.Devices[d.Name]
+		e, err := st.revision.Explain(d, q.Question, analyze.Situation{Members: members, Addresses: now.Addresses(), Running: now.Next, HeldFor: now.HeldFor})
+		if err != nil {
+			return answers, refuse(http.StatusUnprocessableEntity, "%v", err)
+		}
+		// Unless it was named, a device is left out if the flow has no business there.
+		if _, _, local := e.Flow.LocalEnd(); q.Device == "" && !concerns(d, e, local && !now.Addresses().IsZero()) {
+			continue
+		}
+		switch {
+		case !now.Enrolled:
+			e.Caveat = "it is not enrolled, so it enforces nothing"
+		case !now.Current():
+			e.Caveat = "it has not confirmed this yet, and may be running an earlier program"
+		case d.Resolver.IsValid() && len(e.LiveGroups) > 0:
+			e.Caveat = "it resolves DNS groups itself, and may have other members than the server"
+		}
+		answers.Devices = append(answers.Devices, e)
+	}
+	return answers, nil
+}
+
+func concerns(d *policy.Device, e analyze.Explanation, atOneEnd bool) bool {
+	binds := func(iface string) bool { return iface != string(packet.AnyInterface) && len(d.Link(iface).Zones) > 0 }
+	return atOneEnd || d.Forwards() && (binds(e.Flow.In) || binds(e.Flow.Out) || e.Flow.In != e.Flow.Out)
+}
