@@ -20,7 +20,7 @@ type backoff struct{ failures int }
 func (b *backoff) next() time.Duration {
 	ceiling := min(200*time.Millisecond<<min(b.failures, 6), 8*time.Second)
 	b.failures++
-	return ceiling/2 + rand.N(ceiling/2) //nolint:gosec // Jitter needs no secrecy.
+	return ceiling/2 + rand.N(ceiling/2) // Jitter needs no secrecy.
 }
 
 // wait returns false if the context ended first.

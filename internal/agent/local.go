@@ -7,6 +7,7 @@ import (
 	"io"
 	"log/slog"
 	"maps"
+	"os"
 	"slices"
 	"time"
 
@@ -28,7 +29,7 @@ type Local struct {
 }
 
 // OpenLocal claims a state directory.
-func OpenLocal(dir string, sources resolve.Config, log *slog.Logger) (l *Local, err error) {
+func OpenLocal(dir string, log *slog.Logger) (l *Local, err error) {
 	l = &Local{log: log, state: stateDir(dir)}
 	if l.lock, err = l.state.lock(); err != nil {
 		return nil, err
@@ -51,7 +52,7 @@ func OpenLocal(dir string, sources resolve.Config, log *slog.Logger) (l *Local, 
 	if err != nil {
 		return nil, errors.Join(err, l.lock.Close())
 	}
-	l.keeper = newKeeper(l.state, sources, groups, log)
+	l.keeper = newKeeper(l.state, resolve.Config{}, groups, log)
 	return l, nil
 }
 
@@ -62,6 +63,7 @@ func (l *Local) Close() error { return errors.Join(l.machine.Close(), l.lock.Clo
 type Change struct {
 	program *program.Program
 	groups  map[string]live.Group
+	keeper  *resolve.Keeper
 	// Failed are new groups that could not be resolved. The change cannot be applied if there are any.
 	Failed []live.Group
 	// Stale are groups that keep their last members.
@@ -72,13 +74,13 @@ func (c Change) members() program.Members { return (&resolve.Groups{ByName: c.gr
 
 // Prepare resolves a program's live groups and changes nothing. Groups that are known already are
 // only asked for again if refresh is set. accept lists those whose result is taken even if suspect.
-func (l *Local) Prepare(ctx context.Context, p *program.Program, specs map[string]live.Spec, refresh bool, accept []string) Change {
+func (l *Local) Prepare(ctx context.Context, p *program.Program, specs map[string]live.Spec, sources resolve.Config, refresh bool, accept []string) Change {
 	used := map[string]live.Spec{}
 	for _, name := range p.LiveGroups() {
 		used[name] = specs[name]
 	}
-	c := Change{program: p}
-	c.groups, c.Failed = l.keeper.Prepare(ctx, used, refresh, accept)
+	c := Change{program: p, keeper: newKeeper(l.state, sources, l.keeper.Groups().ByName, l.log)}
+	c.groups, c.Failed = c.keeper.Prepare(ctx, used, refresh, accept)
 	for _, name := range slices.Sorted(maps.Keys(c.groups)) {
 		if c.groups[name].Problem != "" {
 			c.Stale = append(c.Stale, c.groups[name])
@@ -98,14 +100,15 @@ func (l *Local) Apply(c Change) (machine.Result, error) {
 	if err != nil {
 		return result, err
 	}
+	l.keeper = c.keeper
 	if err := errors.Join(adoptOnly(l.keeper, l.state, c.groups), l.state.saveFloor(floor{Program: c.program})); err != nil {
 		return result, fmt.Errorf("the rules are in force, but could not be recorded: %w", err)
 	}
 	return result, nil
 }
 
-// KeepFresh refreshes the live groups of the program in force, until the context ends.
-func (l *Local) KeepFresh(ctx context.Context) {
+// KeepFresh refreshes the live groups of the program in force, until the context ends or a signal comes.
+func (l *Local) KeepFresh(ctx context.Context, interrupt <-chan os.Signal) {
 	defer background(ctx, l.keeper.Run)()
 	for retry := new(backoff); ; {
 		groups := l.keeper.Groups()
@@ -118,6 +121,8 @@ func (l *Local) KeepFresh(ctx context.Context) {
 		}
 		select {
 		case <-ctx.Done():
+			return
+		case <-interrupt:
 			return
 		case <-groups.Superseded:
 		case <-again:

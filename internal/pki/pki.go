@@ -116,7 +116,7 @@ var ErrWrongServer = errors.New("its certificate is not from the authority that 
 func PinnedConfig(pin string) *tls.Config {
 	return &tls.Config{
 		MinVersion: tls.VersionTLS13, ServerName: ServerName,
-		InsecureSkipVerify: true, //nolint:gosec // VerifyConnection does the whole check.
+		InsecureSkipVerify: true, // VerifyConnection does the whole check.
 		VerifyConnection: func(s tls.ConnectionState) error {
 			i := slices.IndexFunc(s.PeerCertificates, func(c *x509.Certificate) bool { return Hash(string(encode("CERTIFICATE", c.Raw))) == pin })
 			if i < 0 {

@@ -33,11 +33,12 @@ func (s *server) routes() http.Handler {
 		return s.apply(ctx, in.Body)
 	})
 	route(a, "GET /v1/status", "Show the fleet", func(context.Context, *struct{}) (api.Status, error) { return s.status(), nil })
-	route(a, "GET /v1/progress", "Wait for a rollout's next steps", func(ctx context.Context, in *struct {
-		Cursor int `query:"cursor"`
+	route(a, "GET /v1/progress", "List a rollout's steps", func(ctx context.Context, in *struct {
+		Cursor int  `query:"cursor"`
+		Wait   bool `query:"wait"`
 	},
 	) (api.Progress, error) {
-		return s.progress(ctx, in.Cursor), nil
+		return s.progress(ctx, in.Cursor, in.Wait), nil
 	})
 	route(a, "GET /v1/history", "List what was done", func(ctx context.Context, _ *struct{}) (api.History, error) {
 		events, err := s.store.History(ctx)

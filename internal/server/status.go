@@ -64,8 +64,8 @@ func (st *state) failure(name string) string {
 // longPoll is how long a request for progress waits for some.
 const longPoll = 2 * time.Second
 
-// progress returns the steps after a cursor, as soon as there are any or nothing more is to be expected.
-func (s *server) progress(ctx context.Context, cursor int) api.Progress {
+// progress returns the steps after a cursor. With wait, it waits a little for some if any are to be expected.
+func (s *server) progress(ctx context.Context, cursor int, wait bool) api.Progress {
 	ctx, cancel := context.WithTimeout(ctx, longPoll)
 	defer cancel()
 	for {
@@ -83,7 +83,7 @@ func (s *server) progress(ctx context.Context, cursor int) api.Progress {
 				p.Offline = append(p.Offline, name)
 			}
 		}
-		if len(p.Steps) > 0 || p.Converged || len(p.Failed) > 0 || ctx.Err() != nil {
+		if !wait || len(p.Steps) > 0 || p.Converged || len(p.Failed) > 0 || ctx.Err() != nil {
 			return p
 		}
 		select {

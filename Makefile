@@ -1,0 +1,36 @@
+# Programs that the tests lack are unpacked here. Nothing is installed on the system.
+TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sluice-tools
+LINT_VERSION := v2.15.0
+LINT := $(TOOLS)/golangci-lint-$(LINT_VERSION)/golangci-lint
+
+export PATH := $(PATH):$(TOOLS)/bin:/usr/sbin:/sbin
+
+.PHONY: build test lint tools simulate fuzz
+
+build:
+	CGO_ENABLED=0 go build -trimpath -o bin/sluice ./cmd/sluice
+
+test: tools lint
+	go test -race -count=1 -timeout 12m ./...
+
+lint: $(LINT)
+	go vet ./...
+	$(LINT) run ./...
+
+tools:
+	scripts/tools.sh $(TOOLS) nft=nftables dnsmasq=dnsmasq-base
+
+$(LINT):
+	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+
+# A million rollout schedules.
+simulate:
+	GOGC=400 go test ./internal/rollout -run GuaranteesHold -v -count=1 -timeout 0 -scenarios 1000 -schedules 1000
+
+FUZZTIME ?= 30s
+fuzz:
+	@set -e; for package in $$(go list ./...); do \
+		for target in $$(go test $$package -list '^Fuzz' | grep '^Fuzz'); do \
+			go test $$package -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME); \
+		done; \
+	done

@@ -1,0 +1,105 @@
+package cli
+
+import (
+	"fmt"
+	"strings"
+
+	"sluice/internal/analyze"
+	"sluice/internal/api"
+	"sluice/internal/compile"
+)
+
+// maxChanges is how many changes of one kind are printed. --json has them all.
+const maxChanges = 40
+
+func flowWords(c analyze.Change) string {
+	return fmt.Sprintf("%s -> %s: %s", names(c.Source), names(c.Dest), c.Service)
+}
+
+func (s *session) printMoves(moves []compile.Move) {
+	for _, m := range moves {
+		s.printf("Subnet move: %s from zone %s to zone %s", names(m.Subnets.Strings()), m.From, m.To)
+	}
+}
+
+func (s *session) printDiff(d analyze.Diff) {
+	s.printMoves(d.Moves)
+	for _, kind := range []struct {
+		title, mark string
+		changes     []analyze.Change
+	}{{"Opens", "+", d.Opened}, {"Closes", "-", d.Closed}, {"Translates differently", "~", d.Translated}} {
+		if len(kind.changes) > 0 {
+			s.printf("%s:", kind.title)
+		}
+		for _, c := range kind.changes[:min(len(kind.changes), maxChanges)] {
+			s.printf("  %s %s", kind.mark, flowWords(c))
+			if kind.mark == "~" {
+				s.printf("      was %s, is %s", c.Before, c.After)
+			}
+			s.printf("      on %s, because of %s", names(c.Devices), c.Cause)
+			s.printf("      for example %s", strings.TrimSpace(c.Example.Header.String()+" "+c.Given))
+		}
+		s.printRest(len(kind.changes))
+	}
+	switch {
+	case d.Incomplete:
+		s.printf("The flows that open and close were too costly to list.")
+	case len(d.Opened)+len(d.Closed)+len(d.Translated) == 0 && len(d.Added)+len(d.Groups) == 0:
+		s.printf("No flow opens or closes.")
+	}
+	for _, list := range []struct {
+		title string
+		names []string
+	}{
+		{"Live groups with other members", d.Groups}, {"New devices", d.Added},
+		{"Devices that leave the policy", d.Removed}, {"Devices whose program changes", d.Changed},
+	} {
+		if len(list.names) > 0 {
+			s.printf("%s: %s", list.title, names(list.names))
+		}
+	}
+}
+
+func (s *session) printRest(total int) {
+	if total > maxChanges {
+		s.printf("  ... and %d more; --json lists them all", total-maxChanges)
+	}
+}
+
+func (s *session) printHeld(held []api.Held) {
+	if len(held) > 0 {
+		s.printf("Held:")
+	}
+	for _, h := range held[:min(len(held), maxChanges)] {
+		s.printf("  = %s", flowWords(h.Change))
+		s.printf("      on %s, waiting for %s", names(h.Devices), names(h.WaitingFor))
+	}
+	s.printRest(len(held))
+}
+
+func (s *session) printPlan(p api.Plan) {
+	s.warn(p.Warnings)
+	if p.Revision == p.Base {
+		s.printf("No change: this is revision %d.", p.Base)
+	} else {
+		s.printDiff(p.Diff)
+	}
+	switch {
+	case p.Staged:
+		closing, opening := p.Phases[0], p.Phases[1]
+		s.printf("Staged rollout, in two generations:")
+		s.printf("  generation %d closes, on %s", closing.Generation, names(closing.Devices))
+		s.printf("  generation %d opens, on %s, once confirmed by %s", opening.Generation, names(opening.Devices), names(opening.WaitsFor))
+		s.printHeld(p.Held)
+	case len(p.Phases) > 0 && len(p.Phases[0].Devices) > 0:
+		s.printf("Rollout in one step, as nothing needs holding: generation %d, on %s", p.Phases[0].Generation, names(p.Phases[0].Devices))
+	case p.Revision != p.Base:
+		s.printf("No enrolled device has anything to change.")
+	}
+	if p.Coarse {
+		s.printf("The exact hold is past its budget, so more openings wait than must. Nothing that is open now is affected.")
+	}
+	if len(p.Offline) > 0 {
+		s.printf("Offline, and so holding up the rollout: %s", names(p.Offline))
+	}
+}

@@ -1,0 +1,179 @@
+package cli
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"syscall"
+
+	"github.com/spf13/cobra"
+
+	"sluice/internal/agent"
+	"sluice/internal/analyze"
+	"sluice/internal/machine"
+	"sluice/internal/policy"
+	"sluice/internal/resolve"
+)
+
+const defaultStateDir = "/var/lib/sluice"
+
+// sources are the flags that say where live groups come from.
+type sources struct {
+	resolve.Config
+	resolver string
+}
+
+func (src *sources) flags(cmd *cobra.Command) {
+	f := cmd.Flags()
+	f.StringVar(&src.ASNSource, "asn-source", "", "`URL or file` of a table for asn groups (default RIPEstat)")
+	f.StringVar(&src.resolver, "resolver", "", "`address` of the resolver for dns groups (default the system's)")
+	f.StringVar(&src.Contact, "contact", "", "an e-mail `address` for the User-Agent of downloads, which bgp.tools requires")
+}
+
+func (src sources) config() (c resolve.Config, err error) {
+	if c = src.Config; src.resolver != "" {
+		if c.Resolver, err = policy.ParseResolver(src.resolver); err != nil {
+			err = usage("--resolver: %v", err)
+		}
+	}
+	return c, err
+}
+
+// local is a policy that is applied to this machine with no server.
+type local struct {
+	sources
+	policy, device, state string
+	accept                []string
+}
+
+func (l *local) flags(cmd *cobra.Command) {
+	l.sources.flags(cmd)
+	cmd.Flags().StringVar(&l.device, "device", "", "which of the policy's devices this machine is, by `name`")
+	cmd.Flags().StringVar(&l.state, "state", defaultStateDir, "the `directory` of this machine's state")
+}
+
+// localPolicy is a policy that has passed the gate, and the device of it that this machine is.
+type localPolicy struct {
+	revision *analyze.Revision
+	device   *policy.Device
+	sources  resolve.Config
+}
+
+func (s *session) readLocal(l local) (p localPolicy, err error) {
+	if p.sources, err = l.config(); err != nil {
+		return p, err
+	}
+	if p.revision, err = s.checked(l.policy); err != nil {
+		return p, err
+	}
+	if p.device, err = pickDevice(p.revision, l.device); err != nil {
+		return p, err
+	}
+	p.sources.FeedDir, p.sources.Resolver = filepath.Dir(p.revision.Files[0].Name), cmp.Or(p.sources.Resolver, p.device.Resolver)
+	return p, nil
+}
+
+// prepare resolves the policy's groups. It changes nothing on the machine.
+func (p localPolicy) prepare(ctx context.Context, here *agent.Local, refresh bool, accept []string) (agent.Change, error) {
+	change := here.Prepare(ctx, p.revision.Devices[p.device.Name].Program, p.revision.Policy.LiveSpecs(), p.sources, refresh, accept)
+	if change.Failed != nil {
+		return change, p.revision.Unresolved(change.Failed)
+	}
+	return change, nil
+}
+
+func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error) {
+	p, err := s.readLocal(l)
+	if err != nil {
+		return err
+	}
+	here, err := agent.OpenLocal(l.state, s.logger())
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, here.Close()) }()
+	change, err := p.prepare(ctx, here, true, l.accept)
+	if err != nil {
+		return err
+	}
+	out := struct {
+		Device  string `json:"device"`
+		Program string `json:"program"`
+		Changed bool   `json:"changed"`
+		machine.Result
+		Warnings policy.Problems `json:"warnings"`
+	}{Device: p.device.Name, Program: p.revision.Devices[p.device.Name].Program.Hash(), Warnings: p.revision.Warnings()}
+	for _, g := range change.Stale {
+		warning := policy.Problem{Pos: p.revision.Policy.Groups[g.Name].Pos, Message: fmt.Sprintf("group %s keeps its last members: %s", g.Name, g.Problem), Remedy: "mend its source"}
+		if g.Suspect != nil {
+			warning.Remedy += fmt.Sprintf(", or take the result with --accept-group '%s'", g.Name)
+		}
+		out.Warnings = append(out.Warnings, warning)
+	}
+	s.warn(out.Warnings)
+
+	if !yes {
+		ops, err := here.Preview(change)
+		if err == nil && !ops.IsZero() {
+			s.notef("This makes this machine %s: %v.", out.Device, ops)
+			err = s.confirm(ctx, "Apply?")
+		}
+		if err != nil {
+			return err
+		}
+	}
+	if out.Result, err = here.Apply(change); err != nil {
+		return err
+	}
+	out.Changed = !out.Operations.IsZero()
+	return report(s, out, func() {
+		if out.Changed {
+			s.printf("Applied to this machine as %s: %v; %s cut.", out.Device, out.Operations, plural(out.Cut, "open connection"))
+		} else {
+			s.printf("No change: this machine already runs the program of %s.", out.Device)
+		}
+	})
+}
+
+// runStandalone applies a policy and keeps its groups fresh. SIGHUP has it read the policy again.
+func (s *session) runStandalone(ctx context.Context, l local) (err error) {
+	log := s.logger()
+	reload := make(chan os.Signal, 1)
+	signal.Notify(reload, syscall.SIGHUP)
+	defer signal.Stop(reload)
+	here, err := agent.OpenLocal(l.state, log)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, here.Close()) }()
+
+	apply := func(accept []string) error {
+		p, err := s.readLocal(l)
+		if err != nil {
+			return err
+		}
+		// Groups that are known start from their last members, so that booting never waits for a source.
+		change, err := p.prepare(ctx, here, false, accept)
+		if err != nil {
+			return err
+		}
+		result, err := here.Apply(change)
+		if err == nil {
+			log.Info("program in force", "device", p.device.Name, "kernel", result.Operations.String(), "connections_cut", result.Cut)
+		}
+		return err
+	}
+	if err := apply(l.accept); err != nil {
+		return err
+	}
+	for here.KeepFresh(ctx, reload); ctx.Err() == nil; here.KeepFresh(ctx, reload) {
+		if err := apply(nil); err != nil {
+			log.Error("the policy was not applied", "error", err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,87 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"path/filepath"
+
+	"github.com/spf13/cobra"
+
+	"sluice/internal/agent"
+	"sluice/internal/demo"
+	"sluice/internal/server"
+)
+
+func (s *session) serve() *cobra.Command {
+	var c server.Config
+	var src sources
+	var db string
+	cmd := s.command("serve", "Run the server", "sluice serve --data /var/lib/sluice-server --advertise sluice.example.org", 0, 0,
+		func(ctx context.Context, _ []string) (err error) {
+			if db != "" {
+				return errors.New("--db is not supported by this version of Sluice; leave it out to keep the database in the --data directory")
+			}
+			if c.Sources, err = src.config(); err != nil {
+				return err
+			}
+			if c.Sources.FeedDir == "" {
+				c.Sources.FeedDir = filepath.Join(c.Dir, "feeds")
+			}
+			if c.Sources.FeedDir, err = filepath.Abs(c.Sources.FeedDir); err != nil {
+				return err
+			}
+			c.Sources.Confined, c.Sources.CacheDir, c.Log = true, filepath.Join(c.Dir, "downloads"), s.logger()
+			return server.Run(ctx, c)
+		})
+	f := cmd.Flags()
+	f.StringVar(&c.Dir, "data", defaultDataDir(), "the `directory` of the database and admin.json")
+	f.StringVar(&c.Listen, "listen", ":7443", "the `address` to listen on")
+	f.StringSliceVar(&c.Advertise, "advertise", nil, "a `name or address` by which agents reach the server (default those it listens on)")
+	f.StringVar(&src.FeedDir, "feed-dir", "", "the one `directory` that feed groups may read files from (default DATA/feeds)")
+	f.StringVar(&db, "db", "", "")
+	f.Lookup("db").Hidden = true
+	src.flags(cmd)
+	return cmd
+}
+
+func (s *session) agent() *cobra.Command {
+	var here local
+	var join string
+	var cmd *cobra.Command
+	cmd = s.command("agent", "Keep this machine's firewall as the server, or a policy file, says",
+		"sudo sluice agent --join sluice1.eyJz...\n  sudo sluice agent --policy policy.yaml --device web1", 0, 0,
+		func(ctx context.Context, _ []string) error {
+			if here.policy != "" {
+				if err := refuseFlags(cmd, "does not go with --policy: a machine follows a server or a file", "join"); err != nil {
+					return err
+				}
+				return s.runStandalone(ctx, here)
+			}
+			if err := refuseFlags(cmd, "needs --policy: an enrolled machine is told that by the server", "device", "asn-source", "resolver", "contact", "accept-group"); err != nil {
+				return err
+			}
+			return agent.Run(ctx, agent.Config{Dir: here.state, Join: join, Log: s.logger()})
+		})
+	here.flags(cmd)
+	cmd.Flags().StringVar(&join, "join", "", "a `token` from \"sluice enroll\"; needed once")
+	cmd.Flags().StringVar(&here.policy, "policy", "", "follow this `policy` and no server; SIGHUP reads it again")
+	cmd.Flags().StringArrayVar(&here.accept, "accept-group", nil, "take this live `group` even if its result is suspect")
+	return cmd
+}
+
+func (s *session) demo() *cobra.Command {
+	var keep bool
+	cmd := s.command("demo", "Show a real server, agents and packets in private network namespaces", "sluice demo --keep", 0, 0,
+		func(ctx context.Context, _ []string) error {
+			if s.json {
+				return usage("the demo is for reading, and has no JSON form")
+			}
+			status, err := demo.Run(ctx, s.stdout, keep)
+			if err == nil && status != exitDone {
+				return exitError(status)
+			}
+			return err
+		})
+	cmd.Flags().BoolVar(&keep, "keep", false, "leave the fleet running to play with, until interrupted")
+	return cmd
+}
