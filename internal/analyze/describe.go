@@ -18,6 +18,8 @@ import (
 // maxPieces bounds how finely one shift is described. Past it, the words cover more and say so.
 const maxPieces = 64
 
+const noZone = "no zone"
+
 // slab is the part of a shift that has one condition on addresses, in one family.
 type slab struct {
 	family   packet.Family
@@ -65,6 +67,8 @@ type sighting struct {
 	cell    reach.Cell
 	flows   flowset.Set
 	natural bool
+	// stray says that every one of the flows gives the device an address that it does not declare.
+	stray bool
 }
 
 // describe puts a shift on one device into words.
@@ -85,10 +89,10 @@ func (c *comparer) describe(s *shift, d *policy.Device) []Change {
 			p := phrase{source: src.text, dest: dst.text, service: slab.service}
 			p.pos, p.cause = c.cause(s, cell, d)
 			if seen[p] == nil {
-				seen[p] = &sighting{families: map[packet.Family]bool{}, dual: src.dual && dst.dual}
+				seen[p] = &sighting{families: map[packet.Family]bool{}, dual: src.dual && dst.dual, stray: true}
 			}
 			at := seen[p]
-			at.families[slab.family] = true
+			at.families[slab.family], at.stray = true, at.stray && (src.stray || dst.stray)
 			if natural := src.natural && dst.natural; at.flows == flowset.Empty || natural && !at.natural {
 				at.cell, at.natural, at.flows = cell, natural, c.And(slab.flows, c.Between(src.addrs, dst.addrs))
 			}
@@ -107,6 +111,7 @@ func (c *comparer) mergePhrases(s *shift, seen map[phrase]*sighting) (changes []
 	type row struct {
 		dests []string
 		first *sighting
+		stray bool
 	}
 	byText := func(a, b phrase) int {
 		return cmp.Or(cmp.Compare(a.source, b.source), cmp.Compare(a.dest, b.dest), cmp.Compare(a.service, b.service), cmp.Compare(a.cause, b.cause))
@@ -120,9 +125,9 @@ func (c *comparer) mergePhrases(s *shift, seen map[phrase]*sighting) (changes []
 			}
 		}
 		if p.dest = ""; rows[p] == nil {
-			rows[p] = &row{first: at}
+			rows[p] = &row{first: at, stray: true}
 		}
-		rows[p].dests = append(rows[p].dests, dest)
+		rows[p].dests, rows[p].stray = append(rows[p].dests, dest), rows[p].stray && at.stray
 	}
 
 	index := map[phrase]int{}
@@ -130,14 +135,14 @@ func (c *comparer) mergePhrases(s *shift, seen map[phrase]*sighting) (changes []
 		r, source := rows[p], p.source
 		p.source, p.dest = "", strings.Join(r.dests, "\n")
 		if i, ok := index[p]; ok {
-			changes[i].Source = append(changes[i].Source, source)
+			changes[i].Source, changes[i].stray = append(changes[i].Source, source), changes[i].stray && r.stray
 			continue
 		}
 		h, facts := c.Example(c.Real(r.first.flows))
 		index[p] = len(changes)
 		changes = append(changes, Change{
 			Source: []string{source}, Dest: r.dests, Service: p.service, Before: outcomeWords(s.before, s.after), After: outcomeWords(s.after, s.before),
-			Pos: p.pos, Cause: p.cause, Given: strings.TrimSpace(factWords(facts)),
+			Pos: p.pos, Cause: p.cause, Given: strings.TrimSpace(factWords(facts)), stray: r.stray,
 			Example: packet.Flow{Header: h, In: r.first.cell.Src.Interface(h.Src), Out: r.first.cell.Dst.Interface(h.Dst)},
 		})
 	}
@@ -159,6 +164,8 @@ type endWords struct {
 	dual bool
 	// natural says that some of the addresses belong to the end's zone, and are not merely forged there.
 	natural bool
+	// stray says that the end is the device's own, at addresses other than those that it declares.
+	stray bool
 }
 
 func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, end *reach.End, field flowset.Field, d *policy.Device) endWords {
@@ -181,7 +188,21 @@ func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, 
 	home := c.homeAddrs(end)
 	w.natural = home.Overlaps(w.addrs) && (!end.Own || w.addrs.Equal(whole))
 	moved := zone != was || c.before == c.after && className(end.Classes[oldTable]) != className(end.Classes[newTable]) && !end.Addrs.Covers(home)
+	note := ""
 	switch {
+	case zone == was:
+	case zone == noZone:
+		zone, note = was, " (leaves this interface)"
+	case was == noZone:
+		note = " (new on this interface)"
+	default:
+		note = " (was " + was + ")"
+	}
+	declared := slab.family.Part(d.Addresses)
+	w.stray = end.Own && !declared.IsZero() && !w.addrs.Overlaps(declared)
+	switch {
+	case end.Own && !declared.IsZero() && w.addrs.Covers(declared) && whole.Minus(w.addrs).Len() < w.addrs.Len():
+		w.text, w.dual = zone, !d.Addresses.V4().IsZero() && !d.Addresses.V6().IsZero() // It leaves out other machines only.
 	case !w.addrs.Equal(whole):
 		w.text = c.narrowedWords(zone, w.addrs, whole, terms)
 	case moved && end.Addrs.Len() <= listed:
@@ -189,10 +210,7 @@ func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, 
 	default:
 		w.text, w.dual = zone, !home.V4().IsZero() && !home.V6().IsZero()
 	}
-	w.text += c.liveWords(slab.live, field, strings.Contains(w.text, ":"))
-	if zone != was {
-		w.text += " (was " + was + ")"
-	}
+	w.text += c.liveWords(slab.live, field, strings.Contains(w.text, ":")) + note
 
 	if end.Own && !d.Addresses.IsZero() && (w.addrs.Overlaps(d.Addresses) || !w.addrs.Equal(whole) || zone != policy.FW) {
 		w.addrs = w.addrs.Intersect(d.Addresses)
@@ -257,7 +275,7 @@ func (c *comparer) zoneWords(end *reach.End, table int, terms []program.Term) st
 	case end.Own && (len(leaves) == 0 || !namesZone):
 		return policy.FW
 	case len(leaves) == 0:
-		return "no zone"
+		return noZone
 	case len(leaves) > 1 && packet.LinkScoped.Covers(end.Addrs):
 		return "link-local " + strings.Join(leaves, "/")
 	}

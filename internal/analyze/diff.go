@@ -46,6 +46,9 @@ type Change struct {
 	Example packet.Flow `json:"example"`
 	// Given says what the example needs of live groups.
 	Given string `json:"example_given,omitempty"`
+
+	// stray says that the flows give the device an address that it does not declare.
+	stray bool
 }
 
 // Compare returns the difference between two revisions. A nil before is a fleet with no policy yet.
@@ -74,17 +77,21 @@ func Compare(before, after *Revision) Diff {
 
 	var opened, closed, translated changeList
 	err := reach.Compute(func(s *reach.Space) {
-		c := newComparer(s, before, after)
+		c := newComparer(s, withNamesOf(after, before), after)
 		for _, name := range diff.Changed {
-			d, was, now := after.Policy.Devices[name], before.Devices[name], after.Devices[name]
+			d, was, now := after.Policy.Devices[name], c.before.Devices[name], after.Devices[name]
+			found := map[*changeList][]Change{}
 			for _, stage := range program.Stages {
 				for _, shift := range c.shifts(was, now, stage, flowset.All) {
 					into := &translated
 					if stage == program.Filter {
 						into = map[bool]*changeList{true: &closed, false: &opened}[shift.after.Refuses()]
 					}
-					into.add(name, c.describe(shift, d))
+					found[into] = append(found[into], c.describe(shift, d)...)
 				}
+			}
+			for into, changes := range found {
+				into.add(name, withoutStrays(changes))
 			}
 		}
 	})
@@ -92,6 +99,44 @@ func Compare(before, after *Revision) Diff {
 		diff.Opened, diff.Closed, diff.Translated = opened.sorted(), closed.sorted(), translated.sorted()
 	}
 	return diff
+}
+
+// withNamesOf returns the revision before as it would be had its live groups been given their new names.
+// Members are unknown here, so two names would otherwise count as two sets of addresses.
+func withNamesOf(after, before *Revision) *Revision {
+	renamed, taken := map[string]string{}, map[string]bool{}
+	for _, old := range policy.Sorted(before.Policy.Groups) {
+		if !old.Live() || after.Policy.Groups[old.Name] != nil {
+			continue
+		}
+		for _, g := range policy.Sorted(after.Policy.Groups) {
+			if before.Policy.Groups[g.Name] == nil && !taken[g.Name] && g.Spec.SameMembers(old.Spec) {
+				renamed[old.Name], taken[g.Name] = g.Name, true
+				break
+			}
+		}
+	}
+	if len(renamed) == 0 {
+		return before
+	}
+	p, err := policy.Parse(before.Files) // A copy that nobody else holds.
+	if err != nil {
+		panic(err)
+	}
+	for old, name := range renamed {
+		p.Groups[name], p.Groups[old].Name = p.Groups[old], name
+		delete(p.Groups, old)
+	}
+	return &Revision{before.Files, p, compile.New(p, before.Server).Fleet(), before.Server}
+}
+
+// withoutStrays drops a device's changes at addresses that it does not declare, where their cause is listed anyway.
+func withoutStrays(changes []Change) []Change {
+	shown := map[string]bool{}
+	for _, c := range changes {
+		shown[c.Cause] = shown[c.Cause] || !c.stray
+	}
+	return slices.DeleteFunc(changes, func(c Change) bool { return c.stray && shown[c.Cause] })
 }
 
 // Held describes the flows that the gates of some devices' programs are holding back.

@@ -77,11 +77,12 @@ func idleEntries(s *reach.Space, r *Revision) (out policy.Problems) {
 // survey raises the findings for one table's entries, as far as a goal.
 type survey struct {
 	*reach.Space
-	table   *program.Table
-	origins []*policy.Origin
-	found   map[policy.Pos]finding
-	goal    use
-	lists   map[[2]*reach.End]boundedList
+	table    *program.Table
+	origins  []*policy.Origin
+	found    map[policy.Pos]finding
+	goal     use
+	lists    map[[2]*reach.End]boundedList
+	bySource map[*reach.End][]int
 }
 
 type boundedList struct {
@@ -103,7 +104,7 @@ func (s *survey) run() {
 		}
 		if cell == nil {
 			srcs, dsts, cell = s.Grid(s.table)
-			s.lists = map[[2]*reach.End]boundedList{}
+			s.lists, s.bySource = map[[2]*reach.End]boundedList{}, map[*reach.End][]int{}
 		}
 		to := within(dsts, rule.Dest)
 		for _, src := range within(srcs, rule.Source) {
@@ -131,11 +132,16 @@ func (s *survey) list(c reach.Cell) boundedList {
 	key := [2]*reach.End{c.Src, c.Dst}
 	l, ok := s.lists[key]
 	if !ok {
-		l.List = c.List(0)
-		for _, k := range l.Cases {
-			l.bounds = append(l.bounds, boundsOf(k, s.table))
-		}
+		l = s.bounded(c.List(0))
 		s.lists[key] = l
+	}
+	return l
+}
+
+func (s *survey) bounded(list reach.List) boundedList {
+	l := boundedList{List: list}
+	for _, k := range l.Cases {
+		l.bounds = append(l.bounds, boundsOf(k, s.table))
 	}
 	return l
 }
@@ -158,15 +164,10 @@ func (s *survey) examine(c reach.Cell, i int) {
 	}
 	flows := s.Real(c.Within(s.Match(l.List, at)))
 	var other *policy.Origin
-	takes := func(j int) bool {
-		if !l.bounds[j].meets(&l.bounds[at]) || !s.Overlap(flows, s.Match(l.List, j)) {
-			return false
-		}
-		flows, other = s.Minus(flows, s.Match(l.List, j)), s.origins[l.Cases[j].Index]
-		return true
-	}
 	for j := 0; j < at && flows != flowset.Empty; j++ {
-		takes(j)
+		if l.bounds[j].meets(&l.bounds[at]) && s.Overlap(flows, s.Match(l.List, j)) {
+			flows, other = s.Minus(flows, s.Match(l.List, j)), s.origins[l.Cases[j].Index]
+		}
 	}
 	rule := l.Cases[at]
 	switch {
@@ -183,21 +184,70 @@ func (s *survey) examine(c reach.Cell, i int) {
 		return
 	}
 
-	other = nil
-	for j := at + 1; j < len(l.Cases) && flows != flowset.Empty; j++ {
-		later := l.Cases[j]
-		if l.bounds[j].meets(&l.bounds[at]) && s.found[s.origins[later.Index].Pos].use > shadowed && takes(j) &&
-			(later.Action != rule.Action || later.Log || later.Limit != nil) {
-			s.raise(i, needed, nil)
-			return
+	s.examineLater(c, l, at, flows)
+}
+
+// examineLater looks at what would become of the flows of a list's case without it.
+func (s *survey) examineLater(c reach.Cell, l boundedList, at int, flows flowset.Set) {
+	rule, covers := l.Cases[at], l.bounds[at]
+	var other *policy.Origin
+	for from := at + 1; ; from = 0 {
+		for j := from; j < len(l.Cases); j++ {
+			if !l.bounds[j].meets(&covers) || !s.Overlap(flows, s.Match(l.List, j)) {
+				continue
+			}
+			later := l.Cases[j]
+			if later.Action != rule.Action || later.Log || later.Limit != nil {
+				s.raise(rule.Index, needed, nil)
+				return
+			}
+			// A shadowed entry has a warning of its own, and may be removed because of it.
+			if origin := s.origins[later.Index]; s.found[origin.Pos].use > shadowed {
+				if flows, other = s.Minus(flows, s.Match(l.List, j)), origin; flows == flowset.Empty {
+					s.found[s.origins[rule.Index].Pos] = finding{redundant, other}
+					return
+				}
+			}
+		}
+		if len(l.Cases) == 0 || !l.Cases[len(l.Cases)-1].Unconditional() {
+			break
+		}
+		l = s.listAfter(c, l.Cases[len(l.Cases)-1].Index)
+	}
+	if s.table.Default != rule.Action {
+		s.raise(rule.Index, needed, nil)
+	}
+}
+
+// listAfter continues a cell's list, which ends at the first rule that matches everything.
+func (s *survey) listAfter(c reach.Cell, last int) boundedList {
+	var rules []*program.Rule
+	var places []int
+	for _, i := range s.rulesFrom(c.Src) {
+		if _, ok := s.table.Rules[i].Dest.Within(*c.Dst.Classes[0]); i > last && ok {
+			rules, places = append(rules, s.table.Rules[i]), append(places, i)
 		}
 	}
-	switch {
-	case flows == flowset.Empty:
-		s.found[s.origins[i].Pos] = finding{redundant, other}
-	case l.Default != rule.Action || l.Cases[len(l.Cases)-1].Unconditional():
-		s.raise(i, needed, nil)
+	rest := (&program.Table{Default: s.table.Default, Static: s.table.Static}).WithRules(rules)
+	l := s.bounded(s.List(rest, "", c.Src.Classes[0], "", c.Dst.Classes[0]))
+	for j := range l.Cases {
+		l.Cases[j].Index = places[l.Cases[j].Index]
 	}
+	return l
+}
+
+// rulesFrom returns the places of the rules that can match a source.
+func (s *survey) rulesFrom(src *reach.End) []int {
+	places, ok := s.bySource[src]
+	if !ok {
+		for i, rule := range s.table.Rules {
+			if _, ok := rule.Source.Within(*src.Classes[0]); ok {
+				places = append(places, i)
+			}
+		}
+		s.bySource[src] = places
+	}
+	return places
 }
 
 // bounds is a cheap cover of a case. It spares the diagram nearly all of a long list's pairs.

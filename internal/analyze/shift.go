@@ -1,7 +1,6 @@
 package analyze
 
 import (
-	"cmp"
 	"slices"
 
 	"sluice/internal/addrset"
@@ -30,6 +29,7 @@ type shift struct {
 }
 
 type shiftKey struct {
+	stage         program.Stage
 	before, after packet.Action
 	// was and now are the deciding entries. Nil is the default.
 	was, now *policy.Origin
@@ -49,6 +49,10 @@ type comparer struct {
 	before, after *Revision
 	found         map[comparison][]*shift
 	services      []*policy.Service
+	// groups are the static groups that mean the same in both revisions, or that only one has.
+	groups []*policy.Group
+	// edits is filled on first use.
+	edits *edits
 }
 
 type comparison struct {
@@ -59,7 +63,10 @@ type comparison struct {
 
 func newComparer(s *reach.Space, before, after *Revision) *comparer {
 	services := slices.Concat(policy.Sorted(after.Policy.Services), policy.Sorted(before.Policy.Services), policy.BuiltinServices())
-	return &comparer{s, before, after, map[comparison][]*shift{}, services}
+	groups := slices.DeleteFunc(slices.Concat(policy.Sorted(after.Policy.Groups), policy.Sorted(before.Policy.Groups)), func(g *policy.Group) bool {
+		return g.Live() || membersEdited(before.Policy.Groups[g.Name], after.Policy.Groups[g.Name])
+	})
+	return &comparer{Space: s, before: before, after: after, found: map[comparison][]*shift{}, services: services, groups: groups}
 }
 
 func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope flowset.Set) []*shift {
@@ -76,7 +83,7 @@ func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope
 		changed := c.changed(cell, oldList, newList, scope, stage, now)
 		for after, decided := range c.firstMatches(newList, changed) {
 			for before, flows := range c.firstMatches(oldList, decided) {
-				k := shiftKey{before: before.Action, after: after.Action, flows: flows, allowance: min(before.Case, after.Case) == reach.AllowedStep}
+				k := shiftKey{stage: stage, before: before.Action, after: after.Action, flows: flows, allowance: min(before.Case, after.Case) == reach.AllowedStep}
 				if before.Case >= 0 {
 					k.wasRule, k.was = entryAt(was, stage, oldList.Cases[before.Case])
 					k.wasKept = inNew[k.wasRule.ID]
@@ -153,48 +160,4 @@ func zonesAt(c *compile.Compiled, stage program.Stage) *program.Table {
 		return c.ZonesOnArrival
 	}
 	return c.Zones
-}
-
-// cause finds the line that is to blame for a shift in a cell, and says what it did.
-func (c *comparer) cause(s *shift, cell reach.Cell, d *policy.Device) (policy.Pos, string) {
-	deciding := "no rule or policy matches"
-	if s.now != nil {
-		deciding = cite(s.now) + " decides"
-	}
-	switch {
-	case s.allowance:
-		return d.Pos, "what the interfaces of the device at " + d.Pos.Short() + " allow"
-	case s.now != nil && (!s.nowKept || c.before == c.after):
-		return s.now.Pos, cite(s.now)
-	case c.before == c.after:
-		return d.Pos, "a change to the device at " + d.Pos.Short()
-	case s.was != nil && !s.wasKept:
-		return s.was.Pos, "the removal of " + cite(s.was) + " of the old policy; " + deciding
-	}
-	for _, rule := range []*program.Rule{s.nowRule, s.wasRule} {
-		if rule == nil {
-			continue
-		}
-		for term := range rule.Terms() {
-			if old, g := c.before.Policy.Groups[term.Static], c.after.Policy.Groups[term.Static]; old != nil && g != nil && !old.Addrs.Equal(g.Addrs) {
-				return g.Pos, "the members of group " + g.Name + " at " + g.Pos.Short() + "; " + deciding
-			}
-		}
-	}
-	for _, end := range []*reach.End{cell.Src, cell.Dst} {
-		if slices.Equal(realZones(end.Classes[oldZones]), realZones(end.Classes[newZones])) {
-			continue
-		}
-		for _, name := range slices.Concat(realZones(end.Classes[newZones]), realZones(end.Classes[oldZones])) {
-			old, z := c.before.Policy.Zones[name], c.after.Policy.Zones[name]
-			if z != nil && (old == nil || !old.Owned.Equal(z.Owned) || !slices.Equal(old.Lineage(), z.Lineage())) {
-				return z.Pos, "the change to zone " + name + " at " + z.Pos.Short() + "; " + deciding
-			}
-		}
-		return d.Pos, "the zones of the device at " + d.Pos.Short() + "; " + deciding
-	}
-	if origin := cmp.Or(s.now, s.was); s.now != nil && s.was != nil {
-		return origin.Pos, cite(origin) + ", which now comes first"
-	}
-	return d.Pos, "a change to the device at " + d.Pos.Short() + "; " + deciding
 }

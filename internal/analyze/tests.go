@@ -137,9 +137,10 @@ func (t tester) mustAccept(c crossing, named []flowset.Membership) *policy.Probl
 			accepted := t.Assume(t.permits(c, in, out), func(m flowset.Membership) bool { return slices.Contains(named, m) })
 			if refused := t.Minus(c.sees, accepted); refused != flowset.Empty {
 				h, facts := t.Example(t.inGroups(refused, named))
-				d := t.decide(c.device, packet.Flow{Header: h, In: in, Out: out}, facts)
+				f := packet.Flow{Header: h, In: in, Out: out}
+				d := t.decide(c.device, f, facts)
 				return &policy.Problem{
-					Message: fmt.Sprintf("this test expects allow, but %s %ss %s%s (%s)", c.device.Name, d.Action.Verb, h, factWords(facts), d.why()),
+					Message: fmt.Sprintf("this test expects allow, but %s %ss %s%s (%s)", c.device.Name, d.Action.Verb, ExampleWords(f), factWords(facts), d.why()),
 					Remedy:  "permit the flow, or narrow the test",
 				}
 			}
@@ -164,9 +165,10 @@ func (t tester) mustRefuse(flows flowset.Set, crossings []crossing, named []flow
 			for _, out := range c.out {
 				if accepted := t.permits(c, in, out); accepted != flowset.Empty {
 					h, facts := t.Example(accepted)
-					d := t.decide(c.device, packet.Flow{Header: h, In: in, Out: out}, facts)
+					f := packet.Flow{Header: h, In: in, Out: out}
+					d := t.decide(c.device, f, facts)
 					return &policy.Problem{
-						Message: fmt.Sprintf("this test expects deny, but %s%s passes: %s accepts it (%s)", h, factWords(facts), c.device.Name, d.why()),
+						Message: fmt.Sprintf("this test expects deny, but %s%s passes: %s accepts it (%s)", ExampleWords(f), factWords(facts), c.device.Name, d.why()),
 						Remedy:  "refuse the flow, or narrow the test",
 					}
 				}

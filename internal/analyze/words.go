@@ -38,10 +38,9 @@ func addrWords(addrs addrset.Set) string {
 func (c *comparer) narrowedWords(zone string, addrs, whole addrset.Set, terms []program.Term) string {
 	rest := whole.Minus(addrs)
 	for _, t := range terms {
-		for _, p := range []*policy.Policy{c.after.Policy, c.before.Policy} {
-			g := p.Groups[t.Static]
+		for _, g := range c.groups {
 			switch {
-			case g == nil:
+			case g.Name != t.Static:
 			case g.Addrs.Intersect(whole).Equal(addrs) && t.Zone == policy.All:
 				return policy.All + ":+" + g.Name
 			case g.Addrs.Intersect(whole).Equal(addrs):
@@ -49,6 +48,12 @@ func (c *comparer) narrowedWords(zone string, addrs, whole addrset.Set, terms []
 			case g.Addrs.Intersect(whole).Equal(rest):
 				return zone + " except +" + g.Name
 			}
+		}
+	}
+	// What is left out is often the work of a rule that has no say in this change.
+	for _, g := range c.groups {
+		if g.Addrs.Contains(rest.First()) && g.Addrs.Intersect(whole).Equal(rest) {
+			return zone + " except +" + g.Name
 		}
 	}
 	if rest.Len() < addrs.Len() {
@@ -87,6 +92,18 @@ func (c *comparer) liveWords(live flowset.Set, end flowset.Field, narrowed bool)
 		}
 	}
 	return text
+}
+
+// ExampleWords returns an example packet as text. The device's own end is "fw" if any address will do for it.
+func ExampleWords(f packet.Flow) string {
+	src, dst := f.Src.String(), f.Dst.String()
+	if f.In == "" && (f.Src.IsUnspecified() || flowset.Placeholders.Contains(f.Src)) {
+		src = policy.FW
+	}
+	if f.Out == "" && (f.Dst.IsUnspecified() || flowset.Placeholders.Contains(f.Dst)) {
+		dst = policy.FW
+	}
+	return f.Between(src, dst)
 }
 
 func factWords(facts []flowset.Fact) string {

@@ -37,7 +37,7 @@ func (s *session) printDiff(d analyze.Diff) {
 				s.printf("      was %s, is %s", c.Before, c.After)
 			}
 			s.printf("      on %s, because of %s", names(c.Devices), c.Cause)
-			s.printf("      for example %s", strings.TrimSpace(c.Example.Header.String()+" "+c.Given))
+			s.printf("      for example %s", strings.TrimSpace(analyze.ExampleWords(c.Example)+" "+c.Given))
 		}
 		s.printRest(len(kind.changes))
 	}

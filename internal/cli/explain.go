@@ -86,7 +86,7 @@ func (s *session) printExplanation(e analyze.Explanation, groupsAre string) {
 			s.printf("  %-9s%s", label, text)
 		}
 	}
-	detail("flow", e.Flow.Header.String())
+	detail("flow", analyze.ExampleWords(e.Flow))
 	detail("from", end(e.SourceZones, e.Flow.In))
 	detail("to", end(e.DestZones, e.Flow.Out))
 	for _, t := range e.Translations {

@@ -183,7 +183,9 @@ var (
 	documentation = map[Field]addrset.Set{
 		Src: addrset.MustParse("198.51.100.1", "2001:db8:ffff::1"), Dst: addrset.MustParse("203.0.113.1", "2001:db8:ffff::2"),
 	}
-	unusual = packet.LinkScoped.Union(addrset.MustParse("0.0.0.0/8", "127.0.0.0/8", "::/8"))
+	// Placeholders are the addresses that Example picks where any will do.
+	Placeholders = documentation[Src].Union(documentation[Dst])
+	unusual      = packet.LinkScoped.Union(addrset.MustParse("0.0.0.0/8", "127.0.0.0/8", "::/8"))
 )
 
 // someHost avoids a network's own address where the set has more.

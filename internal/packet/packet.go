@@ -76,8 +76,11 @@ func (h Header) Service() Service {
 	return Service{h.Proto, One(h.DstPort)}
 }
 
-func (h Header) String() string {
-	text := fmt.Sprintf("%s -> %s %s", h.Src, h.Dst, h.Service())
+func (h Header) String() string { return h.Between(h.Src.String(), h.Dst.String()) }
+
+// Between is String with other words for the two addresses.
+func (h Header) Between(src, dst string) string {
+	text := fmt.Sprintf("%s -> %s %s", src, dst, h.Service())
 	if h.Proto.HasPorts() && h.SrcPort != EphemeralPort {
 		text += fmt.Sprintf(" from port %d", h.SrcPort)
 	}

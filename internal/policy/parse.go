@@ -1,9 +1,11 @@
 package policy
 
 import (
+	"fmt"
 	"maps"
 	"regexp"
 	"slices"
+	"strings"
 )
 
 // parser builds a Policy section by section, in an order in which names are defined before they are used.
@@ -89,8 +91,14 @@ func definitions(kind string, valid *regexp.Regexp, parts []node) (out []entry) 
 				e.key.fail("%s %q is already defined at %s; rename or remove one of the two", kind, e.name, first.pos())
 				continue
 			}
-			if !valid.MatchString(e.name) {
-				e.key.fail("%q cannot name a %s; use up to 63 letters, digits, hyphens and underscores, starting with a letter or digit", e.name, kind)
+			if kind == "device" && strings.Contains(e.name, "*") {
+				e.key.fail("%v", unsupported(fmt.Sprintf("the device template %q", e.name), "list each device by its name"))
+			} else if !valid.MatchString(e.name) {
+				allowed := "63 letters, digits"
+				if valid == dottedName {
+					allowed = "253 letters, digits, dots"
+				}
+				e.key.fail("%q cannot name a %s; use up to %s, hyphens and underscores, starting with a letter or digit", e.name, kind, allowed)
 			}
 			seen[e.name] = e.key
 			out = append(out, e)

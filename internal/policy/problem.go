@@ -51,13 +51,13 @@ func (ps Problems) Sorted() Problems {
 // Unknown describes a name that is not among the known ones, and suggests the closest.
 func Unknown(kind, name string, known []string) error {
 	const listed = 16
-	known = slices.Sorted(slices.Values(known))
+	known = slices.Compact(slices.Sorted(slices.Values(known)))
 	best, bestDistance := "", min(len(name)/2+1, 3)
 	for _, candidate := range known {
 		if len(name) > 2*len(candidate)+2 {
 			continue
 		}
-		if d := levenshtein.ComputeDistance(strings.ToLower(name), strings.ToLower(candidate)); d < bestDistance {
+		if d := distance(strings.ToLower(name), strings.ToLower(candidate)); d < bestDistance {
 			best, bestDistance = candidate, d
 		}
 	}
@@ -70,4 +70,25 @@ func Unknown(kind, name string, known []string) error {
 		known = append(known[:listed], "...")
 	}
 	return fmt.Errorf("unknown %s %q; use one of %s", kind, name, strings.Join(known, ", "))
+}
+
+// synonyms maps the words of other firewalls to Sluice's.
+var synonyms = map[string]string{
+	"allow": "accept", "permit": "accept", "pass": "accept", "deny": "drop", "block": "drop", "accept": "allow", "drop": "deny", "reject": "deny",
+	"any": "all", "src": "source", "from": "source", "dst": "dest", "to": "dest", "destination": "dest",
+	"port": "service", "ports": "service", "dport": "service", "proto": "service", "protocol": "service", "sport": "source_port",
+	"dnat": "forward", "masq": "masquerade",
+}
+
+// distance counts the slips between what was typed and a candidate. Two swapped neighbours are one slip.
+func distance(typed, candidate string) int {
+	if synonyms[typed] == candidate {
+		return 0
+	}
+	for i := 1; i < len(typed) && len(typed) == len(candidate); i++ {
+		if typed[i] != typed[i-1] && typed[:i-1]+typed[i:i+1]+typed[i-1:i]+typed[i+1:] == candidate {
+			return 1
+		}
+	}
+	return levenshtein.ComputeDistance(typed, candidate)
 }
