@@ -50,17 +50,19 @@ const sizeable = 10
 // vast is a share that no honest source jumps to: a quarter of IPv4, or of IPv6's global unicast space.
 var vast = [2]float64{1.0 / 4, 1.0 / 32}
 
-// suspicion says what is odd about a member's new list, or nothing.
-func suspicion(was, now Part, list, members addrset.Set) string {
+// suspicion says what is odd about a member's new list, or nothing. covered says that the group loses no address.
+func suspicion(was, now Part, covered bool) string {
 	for i, family := range []string{"IPv4", "IPv6"} {
 		if now.Share[i] >= vast[i] && now.Share[i] > 2*was.Share[i] {
 			return fmt.Sprintf("suddenly covers %.0f%% of all %s addresses", 100*now.Share[i], family)
 		}
 	}
 	switch {
+	case now.Published != 0 && now.Published < was.Published:
+		return "gave an older version than last time"
 	case was.Ranges > 0 && now.Ranges == 0:
 		return "is suddenly empty"
-	case was.Ranges < sizeable || list.Covers(members):
+	case was.Ranges < sizeable || covered:
 		return ""
 	case 2*now.Ranges < was.Ranges:
 		return fmt.Sprintf("shrank from %d ranges to %d", was.Ranges, now.Ranges)
@@ -75,23 +77,20 @@ func suspicion(was, now Part, list, members addrset.Set) string {
 func (g Group) WithLists(lists map[string]List, now time.Time) Group {
 	result := Result{Parts: map[string]Part{}}
 	var sets []addrset.Set
-	problem := ""
 	for _, member := range g.Spec.Members {
-		list := lists[member]
-		part := measure(list)
-		result.Parts[member], sets = part, append(sets, list.Addrs)
-		was, known := g.Parts[member]
-		if part.Published != 0 && part.Published < was.Published {
-			return g.Fail(member+" gave an older version than last time", now)
-		}
-		if odd := suspicion(was, part, list.Addrs, g.Members); known && odd != "" {
-			problem = member + " " + odd
-		} else if !known && (list.Addrs.Covers(addrset.AllV4) || list.Addrs.Covers(addrset.AllV6)) {
-			problem = member + " lists every address of a family"
-		}
+		result.Parts[member], sets = measure(lists[member]), append(sets, lists[member].Addrs)
 	}
 	if result.Members = sets[0]; len(sets) > 1 {
 		result.Members = sets[0].Union(sets[1:]...)
+	}
+	problem, covered := "", result.Members.Covers(g.Members)
+	for i, member := range g.Spec.Members {
+		was, known := g.Parts[member]
+		if odd := suspicion(was, result.Parts[member], covered); known && odd != "" {
+			problem = Redact(member) + " " + odd
+		} else if !known && (sets[i].Covers(addrset.AllV4) || sets[i].Covers(addrset.AllV6)) {
+			problem = Redact(member) + " lists every address of a family"
+		}
 	}
 	if result.Members.IsZero() && g.Refreshed.IsZero() {
 		problem = "the source lists no address for it"

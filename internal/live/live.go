@@ -3,8 +3,10 @@
 package live
 
 import (
+	"maps"
 	"net/url"
 	"reflect"
+	"slices"
 	"time"
 
 	"sluice/internal/addrset"
@@ -110,6 +112,22 @@ type Result struct {
 }
 
 const rememberedChanges = 10
+
+// Redefined returns the group under a definition with other members, yet to be resolved.
+// The members that stay keep their leases, and what their next lists are compared with.
+func (g Group) Redefined(spec Spec) Group {
+	next := Group{Name: g.Name, Spec: spec, Members: g.Members, Changes: g.Changes}
+	if g.Spec.Members = spec.Members; g.Spec.SameMembers(spec) {
+		next.Parts, next.Leases = only(g.Parts, spec.Members), only(g.Leases, spec.Members)
+	}
+	return next
+}
+
+func only[V any](byMember map[string]V, members []string) map[string]V {
+	byMember = maps.Clone(byMember)
+	maps.DeleteFunc(byMember, func(member string, _ V) bool { return !slices.Contains(members, member) })
+	return byMember
+}
 
 // take makes a result the group's members.
 func (g Group) take(r Result, now time.Time) Group {

@@ -18,6 +18,10 @@ const (
 	MaxAddrs = 1024
 
 	minGrace, maxGrace = 10 * time.Second, 5 * time.Minute
+	// maxTTL is the longest that common resolvers cache, so that one absurd TTL cannot keep an address for years.
+	maxTTL = 7 * 24 * time.Hour
+	// emptyInterval is how often a name that was accepted as having no address is asked for.
+	emptyInterval = time.Minute
 )
 
 // Leases says until when each of a name's addresses is kept.
@@ -107,7 +111,11 @@ func (g Group) Complete() bool {
 // renew takes in an answer, and returns how soon the name should be asked for again.
 func (l Leases) renew(a Answer, spec Spec, now time.Time) time.Duration {
 	wait := spec.Period()
+	if len(a.Addrs) == 0 {
+		wait = min(wait, emptyInterval)
+	}
 	for addr, ttl := range a.Addrs {
+		ttl = min(ttl, maxTTL)
 		if until := now.Add(ttl + spec.grace(ttl)); until.After(l[addr]) {
 			l[addr] = until
 		}
