@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"net/http/httptrace"
 	"net/netip"
 	"net/url"
 	"os"
@@ -16,6 +17,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -30,6 +32,13 @@ var publisherLimits = map[string]time.Duration{
 	"bgp.tools":     2 * time.Hour,
 	"stat.ripe.net": 5 * time.Minute,
 }
+
+const (
+	// maxAtOnce bounds the requests under way to a publisher that sets limits. RIPEstat allows 8 from one address.
+	maxAtOnce = 4
+	// maxWait is the longest that a publisher is believed when it asks to be left alone.
+	maxWait = 24 * time.Hour
+)
 
 func publisherLimit(host string) time.Duration {
 	for domain, limit := range publisherLimits {
@@ -73,6 +82,7 @@ func checkedProxy(req *http.Request) (*url.URL, error) {
 }
 
 func checkRedirect(req *http.Request, via []*http.Request) error {
+	req.Header.Del("Referer") // It would pass on any key in the first URL.
 	switch {
 	case len(via) > 5:
 		return errors.New("it redirects more than 5 times")
@@ -89,8 +99,20 @@ type downloader struct {
 	userAgent string
 	client    *http.Client
 	limit     func(host string) time.Duration
-	// locks has a mutex for each URL.
-	locks sync.Map
+	// turns has a semaphore for each URL, and for each host with a limit.
+	turns sync.Map
+}
+
+// turn waits until fewer than n callers hold a key.
+func (d *downloader) turn(ctx context.Context, key string, n int) (release func(), err error) {
+	stored, _ := d.turns.LoadOrStore(key, make(chan struct{}, n))
+	holders := stored.(chan struct{})
+	select {
+	case holders <- struct{}{}:
+		return func() { <-holders }, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
 }
 
 func newDownloader(dir, userAgent string) *downloader {
@@ -126,24 +148,35 @@ func (e errTooSoon) Error() string {
 func (d *downloader) fetch(ctx context.Context, location *url.URL, read func(io.Reader) error) (notBefore time.Time, err error) {
 	sum := sha256.Sum256([]byte(location.String()))
 	path := filepath.Join(d.dir, hex.EncodeToString(sum[:16]))
-	lock, _ := d.locks.LoadOrStore(path, new(sync.Mutex))
-	lock.(*sync.Mutex).Lock()
-	defer lock.(*sync.Mutex).Unlock()
+	release, err := d.turn(ctx, path, 1)
+	if err != nil {
+		return time.Time{}, err
+	}
+	defer release()
 
 	var r record
 	_ = disk.Load(path+".json", recordFormat, &r) // Without a record, the URL is new.
 	if _, err := os.Stat(path); err != nil {
 		r.ETag, r.LastModified = "", ""
 	}
-	if time.Now().Before(r.NotBefore) {
+	if wait := time.Until(r.NotBefore); wait > 0 && wait <= maxWait { // Beyond that, the clock was wrong.
 		if r.Failure != "" {
 			return r.NotBefore, errTooSoon(r)
 		}
 		return r.NotBefore, readFile(path, read)
 	}
 
+	limit := d.limit(location.Hostname())
+	if limit > 0 {
+		release, err := d.turn(ctx, location.Hostname(), maxAtOnce)
+		if err != nil {
+			return time.Time{}, err
+		}
+		defer release()
+	}
+
 	// The try is recorded before it is made, so that a crash loop cannot hammer the publisher.
-	r.NotBefore, r.Failure = time.Now().Add(d.limit(location.Hostname())), "the last download was interrupted"
+	r.NotBefore, r.Failure = time.Now().Add(limit), "the last download was interrupted"
 	if err := disk.Save(path+".json", recordFormat, r); err != nil {
 		return time.Time{}, err
 	}
@@ -162,6 +195,8 @@ func readFile(path string, read func(io.Reader) error) error {
 }
 
 func (d *downloader) download(ctx context.Context, location *url.URL, path string, r *record, read func(io.Reader) error) error {
+	var connected atomic.Bool
+	ctx = httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { connected.Store(true) }})
 	req, err := http.NewRequestWithContext(ctx, http.MethodGet, location.String(), nil)
 	if err != nil {
 		return err
@@ -173,6 +208,9 @@ func (d *downloader) download(ctx context.Context, location *url.URL, path strin
 	}
 	resp, err := d.client.Do(req)
 	if err != nil {
+		if !connected.Load() {
+			r.NotBefore = time.Time{} // The publisher saw no request.
+		}
 		return errors.Unwrap(err) // The wrapper repeats the URL, with any secret in it.
 	}
 	defer func() { _ = resp.Body.Close() }()
@@ -200,7 +238,7 @@ func retryAfter(header string) time.Time {
 	if seconds, err := strconv.ParseUint(header, 10, 31); err == nil {
 		at = time.Now().Add(time.Duration(seconds) * time.Second)
 	}
-	if latest := time.Now().Add(24 * time.Hour); at.After(latest) {
+	if latest := time.Now().Add(maxWait); at.After(latest) {
 		return latest
 	}
 	return at

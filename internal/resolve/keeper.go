@@ -96,9 +96,9 @@ func (k *Keeper) Prepare(ctx context.Context, specs map[string]live.Spec, refres
 	for _, name := range slices.Sorted(maps.Keys(specs)) {
 		g, known := current[name]
 		if known = known && g.Spec.SameMembers(specs[name]); !known {
-			g = live.Group{Name: name, Members: g.Members, Changes: g.Changes}
+			g = g.Redefined(specs[name])
 		}
-		if g.Spec = specs[name]; known && !refresh && !slices.Contains(accept, name) {
+		if g.Name, g.Spec = name, specs[name]; known && !refresh && !slices.Contains(accept, name) {
 			prepared[name] = g
 		} else {
 			fresh = append(fresh, g)
@@ -128,16 +128,21 @@ func (k *Keeper) Adopt(prepared map[string]live.Group, retain func(name string) 
 			current.Spec = g.Spec // It may have been refreshed since it was prepared.
 			g = current
 		}
-		if due := g.Refreshed.Add(g.Spec.Period()); g.Problem == "" && due.Before(g.Next) {
-			g.Next = due
-		}
-		next[name] = g
+		next[name] = rescheduled(g)
 	}
 	if err := store(next); err != nil {
 		return err
 	}
 	k.publish(next)
 	return nil
+}
+
+// rescheduled brings a group's next refresh forward if its period was shortened.
+func rescheduled(g live.Group) live.Group {
+	if due := g.Refreshed.Add(g.Spec.Period()); g.Problem == "" && due.Before(g.Next) {
+		g.Next = due
+	}
+	return g
 }
 
 // Refresh asks the sources of some groups now, and returns once the result is stored.
@@ -181,25 +186,27 @@ func (k *Keeper) begin(names []string) func(context.Context) error {
 		k.mu.Lock()
 		defer k.mu.Unlock()
 		defer close(done)
-		for _, g := range batch {
+		var valid []live.Group
+		for i, g := range batch {
 			delete(k.busy, g.Name)
+			// Being interrupted says nothing about the source, and a late result must not undo an accept or an edit.
+			if now, ok := k.groups.ByName[g.Name]; ok && ctx.Err() == nil && now.Checked.Equal(g.Checked) && now.Spec.SameMembers(g.Spec) {
+				if result := &results[i]; now.Spec.Refresh != g.Spec.Refresh || now.Spec.Grace != g.Spec.Grace {
+					result.Spec = now.Spec
+					*result = rescheduled(*result)
+				}
+				valid = append(valid, results[i])
+			}
 		}
-		if ctx.Err() != nil {
-			results = nil // Being interrupted says nothing about the source.
-		}
-		return errors.Join(ctx.Err(), k.record(results))
+		return errors.Join(ctx.Err(), k.record(valid))
 	}
 }
 
-// record stores and publishes new states of groups, unless their definitions changed meanwhile.
+// record stores and publishes new states of groups.
 func (k *Keeper) record(results []live.Group) (err error) {
 	next := maps.Clone(k.groups.ByName)
 	for _, g := range results {
-		before, ok := next[g.Name]
-		if !ok || !before.Spec.SameMembers(g.Spec) {
-			continue
-		}
-		g.Spec = before.Spec
+		before := next[g.Name]
 		if saveErr := k.save(g); saveErr != nil {
 			g, err = before.Fail("its new members could not be stored: "+saveErr.Error(), time.Now()), saveErr
 		}

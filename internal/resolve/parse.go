@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -19,16 +20,22 @@ import (
 	"sluice/internal/addrset"
 )
 
-// The limits on one source.
-const (
-	maxBytes  = 256 << 20
-	maxRanges = 2_000_000
-	maxLine   = 64 << 10
-	// maxDocument bounds one JSON value, which unlike a list of lines has to be held whole.
-	maxDocument = 32 << 20
-)
+// limits bound the memory and the time that one source can take.
+type limits struct {
+	bytes int64
+	// ranges counts the entries that are read in full. lines also counts those that are skipped.
+	ranges, lines int
+	// document and items bound one JSON value, which unlike a list of lines has to be held whole.
+	document int64
+	items    int
+}
 
-var errTooLarge = fmt.Errorf("it is larger than the limit of %d MiB unpacked", maxBytes>>20)
+var sourceLimits = limits{bytes: 256 << 20, ranges: 2_000_000, lines: 10_000_000, document: 32 << 20, items: 1_000_000}
+
+const (
+	maxLine     = 64 << 10
+	maxHeadings = 5
+)
 
 // entry is one range that a source lists.
 type entry struct {
@@ -41,12 +48,16 @@ type entry struct {
 
 // parser reads a source, whichever of the known formats it is in.
 type parser struct {
+	limits limits
 	// wants is nil for a feed. For an ASN source it picks the rows that are worth reading in full.
 	wants func(asn uint32) bool
-	emit  func(entry) error
+	emit  func(entry)
 	// published is the source's own version number, if it has one.
 	published int64
 	ranges    int
+	// headings counts the lines above a table's first row, and inTable says that the row has come.
+	headings int
+	inTable  bool
 }
 
 // bounded is a reader that fails, and does not merely end, past a number of bytes.
@@ -68,14 +79,19 @@ func (b *bounded) Read(p []byte) (int, error) {
 }
 
 func (p *parser) parse(source io.Reader) error {
-	raw := bufio.NewReader(&bounded{source, maxBytes, errTooLarge})
+	tooLarge := fmt.Errorf("it is larger than the limit of %d MiB unpacked", p.limits.bytes>>20)
+	raw := bufio.NewReader(&bounded{source, p.limits.bytes, tooLarge})
 	unpacked := io.Reader(raw)
-	if magic, _ := raw.Peek(2); string(magic) == "\x1f\x8b" { // A failure to read comes up again below.
+	magic, err := raw.Peek(2)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return damaged(err)
+	}
+	if string(magic) == "\x1f\x8b" {
 		zipped, err := gzip.NewReader(raw)
 		if err != nil {
 			return damaged(err)
 		}
-		unpacked = &bounded{zipped, maxBytes, errTooLarge}
+		unpacked = &bounded{zipped, p.limits.bytes, tooLarge}
 	}
 	text := bufio.NewReaderSize(transform.NewReader(unpacked, unicode.BOMOverride(transform.Nop)), maxLine)
 	start, err := text.Peek(512)
@@ -98,29 +114,43 @@ func damaged(err error) error {
 	return err
 }
 
-func (p *parser) add(e entry) error {
-	if p.ranges++; p.ranges > maxRanges {
-		return fmt.Errorf("it has more than the limit of %d ranges", maxRanges)
+func (p *parser) count() error {
+	if p.ranges++; p.ranges > p.limits.ranges {
+		return fmt.Errorf("it has more than the limit of %d ranges", p.limits.ranges)
 	}
-	return p.emit(e)
+	return nil
+}
+
+func (p *parser) add(e entry) error {
+	err := p.count()
+	if err == nil {
+		p.emit(e)
+	}
+	return err
+}
+
+func (p *parser) tooManyLines() error {
+	return fmt.Errorf("it has more than the limit of %d lines", p.limits.lines)
 }
 
 func (p *parser) parseLines(text io.Reader) error {
 	lines := bufio.NewScanner(text)
 	lines.Buffer(nil, maxLine)
 	lines.Split(scanLines)
-	number, rows := 0, 0
+	number := 0
 	for lines.Scan() {
-		number++
+		if number++; number > p.limits.lines {
+			return p.tooManyLines()
+		}
 		line := bytes.TrimSpace(lines.Bytes())
 		if len(line) == 0 || line[0] == '#' || line[0] == ';' {
 			continue
 		}
 		var err error
-		if rows++; p.wants == nil {
+		if p.wants == nil {
 			err = p.listLine(string(line))
 		} else {
-			err = p.tableRow(string(line), rows == 1)
+			err = p.tableRow(string(line))
 		}
 		if err != nil {
 			// A cut-off download usually breaks its last line, and the cut is the better explanation.
@@ -149,10 +179,11 @@ func scanLines(data []byte, atEOF bool) (int, []byte, error) {
 
 // listLine reads an address, a prefix or a range. A comment or further columns may follow it.
 func (p *parser) listLine(line string) error {
-	if i := strings.IndexAny(line, "#;"); i >= 0 {
-		line = line[:i]
+	line, _, _ = strings.Cut(line, "#")
+	if before, _, ok := strings.Cut(line, ";"); ok && strings.TrimSpace(before) != before {
+		line = before // After a space it starts a comment. Otherwise it may as well separate columns.
 	}
-	fields := strings.FieldsFunc(line, func(r rune) bool { return strings.ContainsRune(" \t,\"\u00a0", r) })
+	fields := strings.FieldsFunc(line, func(r rune) bool { return strings.ContainsRune(" \t,;\"\u00a0", r) })
 	if len(fields) >= 3 && fields[1] == "-" {
 		if _, err := lenientAddr(fields[2]); err == nil {
 			fields = append([]string{fields[0] + "-" + fields[2]}, fields[3:]...)
@@ -175,12 +206,15 @@ func (p *parser) listLine(line string) error {
 }
 
 // tableRow reads "first,last,asn,organisation", the same with tabs as iptoasn has it, or bgp.tools' "prefix asn".
-func (p *parser) tableRow(line string, first bool) error {
-	separator := " "
+func (p *parser) tableRow(line string) error {
+	var fields []string
 	if i := strings.IndexAny(line, "\t,;"); i >= 0 {
-		separator = line[i : i+1]
+		fields = strings.SplitN(line, line[i:i+1], 4)
+	} else {
+		fields = strings.Fields(line)
 	}
-	fields := strings.SplitN(line, separator, 4)
+	// A cell that was cut at a separator inside its quotes, like "64,500", must not pass for its first part.
+	cut := slices.IndexFunc(fields, func(field string) bool { return strings.Count(field, `"`)%2 == 1 })
 	for i, field := range fields {
 		fields[i] = strings.Trim(field, " \t\"")
 	}
@@ -191,13 +225,14 @@ func (p *parser) tableRow(line string, first bool) error {
 	if strings.Join(fields, "") == "" {
 		return nil
 	}
-	if len(fields) <= column {
+	if !p.inTable && p.headings < maxHeadings && !slices.ContainsFunc(fields, isRange) {
+		p.headings++
+		return nil
+	}
+	if p.inTable = true; len(fields) <= column || cut >= 0 && cut <= column {
 		return fmt.Errorf("%s is not a row of first,last,asn,organisation", excerpt(line))
 	}
 	asn, err := strconv.ParseUint(strings.TrimPrefix(strings.ToUpper(fields[column]), "AS"), 10, 32)
-	if _, notAddress := lenientAddr(fields[0]); err != nil && first && notAddress != nil {
-		return nil // A header.
-	}
 	if err != nil {
 		return fmt.Errorf("%s is not an AS number", excerpt(fields[column]))
 	}
@@ -206,9 +241,14 @@ func (p *parser) tableRow(line string, first bool) error {
 	}
 	r, err := lenientRange(strings.Join([]string{dotted(fields[0]), dotted(fields[1])}[:column], "-"))
 	if err != nil {
-		return err
+		return fmt.Errorf("%w; the columns must be first,last,asn or prefix,asn", err)
 	}
 	return p.add(entry{Range: r, asn: uint32(asn)})
+}
+
+func isRange(cell string) bool {
+	_, err := lenientRange(dotted(cell))
+	return err == nil
 }
 
 // dotted spells out an IPv4 address that a table gives as one number.
@@ -223,7 +263,7 @@ func dotted(text string) string {
 // lenientRange reads what publishers write, which unlike a policy cannot be sent back for mending:
 // host bits are masked, and IPv4-mapped addresses are IPv4.
 func lenientRange(text string) (addrset.Range, error) {
-	if first, last, isRange := strings.Cut(text, "-"); isRange {
+	if first, last, ok := strings.Cut(text, "-"); ok {
 		from, fromErr := lenientAddr(first)
 		to, toErr := lenientAddr(last)
 		if r := netipx.IPRangeFrom(from, to); fromErr == nil && toErr == nil && r.IsValid() {
@@ -232,7 +272,8 @@ func lenientRange(text string) (addrset.Range, error) {
 	} else if strings.Contains(text, "/") {
 		const mappedBits = 96
 		prefix, err := netip.ParsePrefix(text)
-		if prefix.Addr().Is4In6() {
+		// Lists of bogons name the whole mapped block, and do not mean all of IPv4 by it.
+		if prefix.Addr().Is4In6() && prefix.Bits() > mappedBits {
 			prefix = netip.PrefixFrom(prefix.Addr().Unmap(), prefix.Bits()-mappedBits)
 		}
 		if err == nil && prefix.IsValid() {

@@ -1,6 +1,7 @@
 package resolve
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -60,19 +61,36 @@ type timeline struct {
 	End string `json:"endtime"`
 }
 
+// itemBound fails past a number of commas, since a short item can decode to thirty times its size.
+type itemBound struct {
+	io.Reader
+	seen, limit int
+}
+
+func (b *itemBound) Read(p []byte) (int, error) {
+	n, err := b.Reader.Read(p)
+	if b.seen += bytes.Count(p[:n], []byte(",")); b.seen > b.limit {
+		return 0, fmt.Errorf("it has more than the limit of %d items", b.limit)
+	}
+	return n, err
+}
+
 func (p *parser) parseJSON(text io.Reader) error {
-	limit := &bounded{Reader: text, over: fmt.Errorf("it has a JSON value larger than the limit of %d MiB", maxDocument>>20)}
+	items := &itemBound{Reader: text, limit: p.limits.items}
+	limit := &bounded{Reader: items, over: fmt.Errorf("it is larger than the limit of %d MiB", p.limits.document>>20)}
 	decoder := json.NewDecoder(limit)
 	unfinished := false
 	for n := 1; ; n++ {
 		var doc document
-		limit.left = maxDocument
+		limit.left, items.seen = p.limits.document, 0
 		err := decoder.Decode(&doc)
 		switch {
 		case errors.Is(err, io.EOF) && unfinished:
 			return errors.New("it is truncated: the closing metadata line is missing")
 		case errors.Is(err, io.EOF):
 			return nil
+		case n > p.limits.lines:
+			return p.tooManyLines()
 		case err == nil:
 			err = p.document(doc)
 			unfinished = (unfinished || doc.SBLID != "") && doc.Type != "metadata"
@@ -107,7 +125,7 @@ func (p *parser) document(doc document) error {
 		return errors.New("this is neither RIPEstat's format nor bgp.tools'")
 	case doc.Type == "metadata":
 		p.published = doc.Timestamp
-		return nil
+		return p.count() // It takes as long to read as an entry.
 	case doc.CIDR != "":
 		return p.addText(doc.CIDR, entry{attributes: map[string]string{"rir": doc.RIR}})
 	case doc.Result != nil:

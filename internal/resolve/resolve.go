@@ -46,6 +46,7 @@ type Config struct {
 type Resolver struct {
 	Config
 	downloads *downloader
+	limits    limits
 }
 
 // New returns a resolver.
@@ -55,7 +56,7 @@ func New(c Config) *Resolver {
 		agent = "sluice/1 (fleet firewall; " + c.Contact + ")"
 	}
 	c.ASNSource = cmp.Or(c.ASNSource, RIPEstat)
-	return &Resolver{c, newDownloader(c.CacheDir, agent)}
+	return &Resolver{c, newDownloader(c.CacheDir, agent), sourceLimits}
 }
 
 // location returns the URL or file that has a member's addresses.
@@ -113,7 +114,6 @@ func (r *Resolver) Refresh(ctx context.Context, groups []live.Group) []live.Grou
 	groups = slices.Clone(groups)
 	takers := make([][]*taker, len(groups))
 
-	// RIPEstat allows 8 requests at a time from one address.
 	var work errgroup.Group
 	work.SetLimit(4)
 	for i, g := range groups {
@@ -167,9 +167,6 @@ func (r *Resolver) conclude(g live.Group, takers []*taker, sourceOf func(live.Ty
 		g = g.Fail(failure.Error(), time.Now())
 	} else {
 		g = g.WithLists(lists, time.Now())
-		for _, member := range g.Spec.Members {
-			g.Problem = strings.ReplaceAll(g.Problem, member, live.Redact(member))
-		}
 	}
 	if notBefore.After(g.Next) {
 		g.Next = notBefore
@@ -179,7 +176,7 @@ func (r *Resolver) conclude(g live.Group, takers []*taker, sourceOf func(live.Ty
 
 func (r *Resolver) read(ctx context.Context, s *source) {
 	byASN := map[uint32][]*taker{}
-	p := &parser{emit: func(e entry) error {
+	p := &parser{limits: r.limits, emit: func(e entry) {
 		takers := s.takers
 		if s.kind == live.ASN {
 			takers = byASN[e.asn]
@@ -187,7 +184,6 @@ func (r *Resolver) read(ctx context.Context, s *source) {
 		for _, t := range takers {
 			t.take(e)
 		}
-		return nil
 	}}
 	if s.kind == live.ASN {
 		for _, t := range s.takers {
