@@ -157,6 +157,22 @@ func (l *Lab) Link(a, b Port) {
 	})
 }
 
+// Share puts another node on the link that a node's interface is on, beside that node.
+func (l *Lab) Share(n *Node, iface string, p Port) {
+	l.try("adding "+p.node.Name+" beside "+n.Name, func() error {
+		parent, err := n.Links.LinkByName(iface)
+		if err != nil {
+			return err
+		}
+		link := &netlink.Macvlan{LinkAttrs: netlink.NewLinkAttrs(), Mode: netlink.MACVLAN_MODE_BRIDGE}
+		link.Name, link.ParentIndex, link.Namespace = p.name, parent.Attrs().Index, netlink.NsFd(p.node.ns)
+		if err := n.Links.LinkAdd(link); err != nil {
+			return err
+		}
+		return p.up()
+	})
+}
+
 func (p Port) up() error {
 	link, err := p.node.Links.LinkByName(p.name)
 	if err != nil {

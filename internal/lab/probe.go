@@ -7,8 +7,11 @@ import (
 	"io"
 	"net"
 	"net/netip"
+	"os"
 	"sync"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 // Listen opens a TCP port in the node until the lab closes.
@@ -69,24 +72,64 @@ func (n *Node) Dial(ctx context.Context, from, to string) (conn net.Conn, err er
 	return conn, err
 }
 
-// patience is how long a probe waits. It is below TCP's first retransmission, so that a probe is one
-// packet at one moment: a refused one cannot slip through later, and a lost one is not made good.
-const patience = 800 * time.Millisecond
+// patience is how long a probe waits for its first packet to be answered. It is below TCP's first retransmission.
+const patience = 700 * time.Millisecond
 
-// Probe opens one connection to a port that Answer serves, and returns the answer.
+var errUnanswered = errors.New("the first packet was not answered")
+
+// Probe opens one connection to a port that Answer serves, and returns the answer. from is the
+// node's address to use, or empty for any.
+//
+// It passes only if its very first packet does, so it is a sample of one moment. That is asked of
+// the kernel and not of a clock, so a busy machine cannot make it fail.
 func (n *Node) Probe(from, to string) (string, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	conn, err := n.Dial(ctx, from, to)
+	target, err := netip.ParseAddrPort(to)
 	if err != nil {
 		return "", err
 	}
-	defer func() { _ = conn.Close() }()
-	if err := conn.SetReadDeadline(time.Now().Add(patience)); err != nil {
+	var fd int
+	if err := n.Do(func() (err error) {
+		fd, err = unix.Socket(map[bool]int{true: unix.AF_INET, false: unix.AF_INET6}[target.Addr().Is4()], unix.SOCK_STREAM|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, 0)
+		return err
+	}); err != nil {
 		return "", err
 	}
-	answer, err := io.ReadAll(conn)
+	socket := os.NewFile(uintptr(fd), "probe")
+	defer func() { _ = socket.Close() }()
+	if from != "" {
+		if err := unix.Bind(fd, sockaddr(netip.AddrPortFrom(netip.MustParseAddr(from), 0))); err != nil {
+			return "", err
+		}
+	}
+	if err := unix.Connect(fd, sockaddr(target)); err != nil && !errors.Is(err, unix.EINPROGRESS) {
+		return "", err
+	}
+
+	_ = socket.SetReadDeadline(time.Now().Add(patience)) // Sockets have deadlines.
+	answer, err := io.ReadAll(socket)
+	info, infoErr := unix.GetsockoptTCPInfo(fd, unix.IPPROTO_TCP, unix.TCP_INFO)
+	switch {
+	case infoErr != nil:
+		return "", infoErr
+	case info.State == unix.BPF_TCP_SYN_SENT || info.Total_retrans > 0:
+		return "", errUnanswered
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		_ = socket.SetReadDeadline(time.Now().Add(5 * time.Second))
+		var rest []byte
+		rest, err = io.ReadAll(socket)
+		answer = append(answer, rest...)
+	}
+	if errors.Is(err, os.ErrDeadlineExceeded) {
+		err = nil // It got through, and was cut or is being served slowly.
+	}
 	return string(answer), err
+}
+
+func sockaddr(a netip.AddrPort) unix.Sockaddr {
+	if a.Addr().Is4() {
+		return &unix.SockaddrInet4{Addr: a.Addr().As4(), Port: int(a.Port())}
+	}
+	return &unix.SockaddrInet6{Addr: a.Addr().As16(), Port: int(a.Port())}
 }
 
 // Tally counts probes.
@@ -132,16 +175,22 @@ func (n *Node) Keep(from, to string) *Prober {
 		defer close(done)
 		var all sync.WaitGroup
 		defer all.Wait()
-		ticker := time.NewTicker(10 * time.Millisecond)
+		ticker := time.NewTicker(25 * time.Millisecond)
 		defer ticker.Stop()
+		// A bound on probes in flight keeps a slow machine from being buried in them.
+		slots := make(chan struct{}, 16)
 		for stopped := false; !stopped; <-ticker.C {
+			slots <- struct{}{}
 			p.mu.Lock()
 			stopped = ctx.Err() != nil
 			if p.stopped = stopped; !stopped {
 				now := p.current
 				now.started++
 				now.flying.Add(1)
-				all.Go(func() { p.probe(ctx, now, n, from, to) })
+				all.Go(func() {
+					p.probe(ctx, now, n, from, to)
+					<-slots
+				})
 			}
 			p.started.Broadcast()
 			p.mu.Unlock()

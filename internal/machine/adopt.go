@@ -51,7 +51,7 @@ func (m *Machine) adoptConnections(p *program.Program, members program.Members) 
 	r := reviewer{routes: routes, now: program.NewJudge(p, members)}
 	for _, entry := range entries {
 		c := newConnection(entry)
-		reverse := packet.Header{Proto: c.arrived.Proto, Src: c.arrived.Dst, SrcPort: c.arrived.DstPort, Dst: c.arrived.Src, DstPort: c.arrived.SrcPort}
+		reverse := reversed(c.arrived)
 		joinedLate := untracked && c.arrived.Proto == packet.UDP && c.Status.SeenReply() ||
 			c.ProtoInfo.TCP != nil && c.ProtoInfo.TCP.OriginalFlags&liberal != 0 && c.ProtoInfo.TCP.ReplyFlags&liberal != 0
 		if joinedLate && c.arrived == c.left && !r.passage(r.now, c, c.arrived).Passes() && r.passage(r.now, c, reverse).Passes() {
@@ -102,7 +102,7 @@ func (m *Machine) trackOwnSockets() error {
 			continue
 		}
 		if listening[h.SrcPort] {
-			h.Src, h.SrcPort, h.Dst, h.DstPort = h.Dst, h.DstPort, h.Src, h.SrcPort
+			h = reversed(h)
 		}
 		if err := m.track(h); err != nil {
 			return err

@@ -36,6 +36,16 @@ func newConnection(f conntrack.Flow) connection {
 
 func (c connection) isCut() bool { return c.Mark&nft.CutMark != 0 }
 
+// isOver reports whether a TCP connection has ended. A new one on the same ports is judged afresh.
+func (c connection) isOver() bool {
+	const timeWait, closed = 7, 8
+	return c.ProtoInfo.TCP != nil && (c.ProtoInfo.TCP.State == timeWait || c.ProtoInfo.TCP.State == closed)
+}
+
+func reversed(h packet.Header) packet.Header {
+	return packet.Header{Proto: h.Proto, Src: h.Dst, SrcPort: h.DstPort, Dst: h.Src, DstPort: h.SrcPort}
+}
+
 // key is enough of the entry to name it to the kernel.
 func (c connection) key() conntrack.Flow {
 	return conntrack.Flow{TupleOrig: c.TupleOrig, TupleReply: c.TupleReply, Zone: c.Zone}
@@ -74,8 +84,9 @@ func (m *Machine) review(members program.Members, releaseOnly bool) (int, error)
 	m.hasCuts = false
 	for _, entry := range entries {
 		c := newConnection(entry)
-		// A connection that a helper expected, such as FTP's data, was never judged by itself.
-		if c.Status.Expected() || releaseOnly && !c.isCut() {
+		// A connection that a helper expected, such as FTP's data, was never judged by itself, and an
+		// agent's may have been picked up from the server's side.
+		if c.Status.Expected() || m.running.Builtins.ToServer(reversed(c.arrived)) || c.isOver() || releaseOnly && !c.isCut() {
 			continue
 		}
 		switch fate := r.fate(c); {

@@ -88,7 +88,17 @@ func (b *builder) builtins(builtins program.Builtins, path path) []rule {
 		rules = append(rules, newRule("", far.loopback(), accept.stmt()))
 		rules = append(rules, each("link control", b.matchBoxes(packet.LinkControl), accept.stmt())...)
 	}
-	return append(rules, b.toServer(builtins)...)
+	rules = append(rules, b.toServer(builtins)...)
+	if !path.srcOwn && !path.dstOwn {
+		// An agent's connection may be older than this device's tracking, and on it the server speaks first.
+		boxes := serverBoxes(builtins)
+		for i := range boxes {
+			box := &boxes[i]
+			box.Src, box.SrcPorts, box.Dst, box.DstPorts = box.Dst, box.DstPorts, box.Src, nil
+		}
+		rules = append(rules, each("from the server", b.matchBoxes(boxes), lacksSYN, accept.stmt())...)
+	}
+	return rules
 }
 
 // farEnd returns the end that is not the device's own, of a flow that has one of each.
@@ -100,14 +110,17 @@ func farEnd(srcOwn bool) (end, packet.Direction) {
 }
 
 func (b *builder) toServer(builtins program.Builtins) []rule {
-	var boxes []packet.Box
+	return each("to the server", b.matchBoxes(serverBoxes(builtins)), accept.stmt())
+}
+
+func serverBoxes(builtins program.Builtins) (boxes []packet.Box) {
 	for _, server := range builtins.Server {
 		box := packet.Everything(packet.FamilyOf(server.Addr()))
 		box.Protos, box.DstPorts = packet.Ranges{packet.One(uint16(packet.TCP))}, packet.Ranges{packet.One(server.Port())}
 		box.Dst = addrset.OfAddrs(server.Addr())
 		boxes = append(boxes, box)
 	}
-	return each("to the server", b.matchBoxes(boxes), accept.stmt())
+	return boxes
 }
 
 func (b *builder) filterVerdict(a packet.Action) verdict {

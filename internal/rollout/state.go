@@ -134,3 +134,9 @@ func (f *Fleet) Awaited() bool {
 	}
 	return false
 }
+
+// HeldFor names the devices that one device's holds are waiting for, less those that have confirmed
+// since the holds were computed.
+func (f *Fleet) HeldFor(name string) []string {
+	return slices.DeleteFunc(slices.Clone(f.Devices[name].HeldFor), func(other string) bool { return f.Devices[other].Current() })
+}

@@ -149,7 +149,7 @@ func (st *state) heldFlows() []api.Held {
 		for _, change := range st.revision.Held(holding) {
 			held := api.Held{Change: change}
 			for _, name := range change.Devices {
-				held.WaitingFor = append(held.WaitingFor, st.fleet.Devices[name].HeldFor...)
+				held.WaitingFor = append(held.WaitingFor, st.fleet.HeldFor(name)...)
 			}
 			held.WaitingFor = slices.Compact(slices.Sorted(slices.Values(held.WaitingFor)))
 			st.held = append(st.held, held)

@@ -23,7 +23,7 @@ func (s *server) status() api.Status {
 	for _, name := range f.Names() {
 		d, heard := f.Devices[name], st.contacts[name]
 		device := api.DeviceStatus{
-			Name: name, Phase: st.phases[name], Online: d.Online, HeldFor: d.HeldFor, Coarse: d.Coarse, Skipped: d.Skipped,
+			Name: name, Phase: st.phases[name], Online: d.Online, HeldFor: f.HeldFor(name), Coarse: d.Coarse, Skipped: d.Skipped,
 			Error: st.failure(name), Warning: heard.report.Warning, LastSeen: heard.seen, Addresses: d.Addresses(),
 		}
 		if floor, ok := d.Floor(); ok {
@@ -113,7 +113,7 @@ func (s *server) explain(q api.Inquiry) (answers api.Answers, err error) {
 	members := s.groups.Groups().Members()
 	for _, d := range devices {
 		now := st.fleet.Devices[d.Name]
-		e, err := st.revision.Explain(d, q.Question, analyze.Situation{Members: members, Addresses: now.Addresses(), Running: now.Next, HeldFor: now.HeldFor})
+		e, err := st.revision.Explain(d, q.Question, analyze.Situation{Members: members, Addresses: now.Addresses(), Running: now.Next, HeldFor: st.fleet.HeldFor(d.Name)})
 		if err != nil {
 			return answers, refuse(http.StatusUnprocessableEntity, "%v", err)
 		}
