@@ -135,13 +135,19 @@ func (o *ownLookups) adopt(wanted map[string]live.Group) error {
 	return adoptOnly(o.keeper, o.state, wanted)
 }
 
-// members returns the server's members, except where the device has answers of its own.
+// members returns the server's members, except for groups of which the device has resolved every name itself.
 func (o *ownLookups) members(fed map[string]storedGroup) program.Members {
 	members := program.Members{}
 	for name, g := range fed {
 		members[name] = g.Members
 	}
-	maps.Copy(members, o.keeper.Groups().Members())
+	for name, g := range o.keeper.Groups().ByName {
+		if _, sent := members[name]; sent && g.Complete() {
+			members[name] = g.Members
+		} else if sent {
+			members[name] = members[name].Union(g.Members)
+		}
+	}
 	return members
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"math"
 	"strings"
 	"syscall"
 
@@ -15,6 +16,8 @@ import (
 // it, so nothing here ever waits.
 type socket struct {
 	fd int
+	// most bounds the size of a batch.
+	most int
 	// The kernel sizes each part of a dump by the reader's buffer, and small parts make large dumps crawl.
 	buf [64 << 10]byte
 }
@@ -27,7 +30,7 @@ func openSocket() (*socket, error) {
 	if err := unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_CAP_ACK, 1); err != nil {
 		return nil, errors.Join(err, unix.Close(fd))
 	}
-	return &socket{fd: fd}, nil
+	return &socket{fd: fd, most: math.MaxInt32}, nil
 }
 
 // room asks for a send buffer that takes a batch of the given size, and returns the size that it got.
@@ -40,7 +43,7 @@ func (s *socket) room(size int) (int, error) {
 		}
 	}
 	got, err := unix.GetsockoptInt(s.fd, unix.SOL_SOCKET, unix.SO_SNDBUF)
-	return got - overhead, err
+	return min(got-overhead, s.most), err
 }
 
 // exchange sends messages and passes on the body of each reply. It returns the first refusal.

@@ -83,14 +83,14 @@ func (s *server) apply(ctx context.Context, p api.Proposal) (api.Plan, error) {
 		if p.IfRevision != nil && *p.IfRevision != d.fleet.Revision {
 			return refuse(http.StatusConflict, "the newest revision is %d, not %d, so someone else has applied a policy; plan again", d.fleet.Revision, *p.IfRevision)
 		}
-		if d.advance = true; !revise(d.fleet, d.revision, next) {
+		if d.advance, d.groups = true, groups; !revise(d.fleet, d.revision, next) {
 			return nil
 		}
 		e := api.Event{Author: caller(ctx), Action: api.Applied, Message: p.Message}
 		if p.Rollback != 0 {
 			e.Action, e.Subject = api.RolledBack, strconv.Itoa(p.Rollback)
 		}
-		d.revision, d.groups, d.events = next, groups, []api.Event{e}
+		d.revision, d.events = next, []api.Event{e}
 		d.writes = append(d.writes, func(tx *store.Tx) { tx.AddRevision(d.fleet.Revision, next.Files) })
 		return nil
 	})
