@@ -1,6 +1,7 @@
 package analyze
 
 import (
+	"maps"
 	"slices"
 
 	"sluice/internal/packet"
@@ -23,38 +24,61 @@ func (c *comparer) cause(s *shift, cell reach.Cell, d *policy.Device) (policy.Po
 	case c.before == c.after:
 		return d.Pos, "a change to the device at " + d.Pos.Short()
 	}
-	if old := c.before.Policy.Devices[d.Name]; s.stage == program.Filter && cell.Forwarded() && forwardingWords(old) != forwardingWords(d) {
+	old := c.before.Policy.Devices[d.Name]
+	if s.stage == program.Filter && cell.Forwarded() && forwardingWords(old) != forwardingWords(d) {
 		return d.Pos, "the device at " + d.Pos.Short() + ", which now " + forwardingWords(d)
 	}
 
-	deciding := "; no rule or policy matches"
-	if s.now != nil {
-		deciding = "; " + cite(s.now) + " decides"
-	} else if s.stage != program.Filter {
-		deciding = "; no nat entry matches"
+	if s.blame == nil {
+		s.blame = c.blameEdit(s)
 	}
-	if pos, text := c.editedEntry(s, deciding); text != "" {
-		return pos, text
+	if s.blame.text != "" {
+		return s.blame.pos, s.blame.text
 	}
-	if g := c.editedGroup(s); g != nil {
-		return g.Pos, "the members of group " + g.Name + " at " + g.Pos.Short() + deciding
-	}
+	deciding := s.deciding()
 	for _, end := range []*reach.End{cell.Src, cell.Dst} {
 		if slices.Equal(realZones(end.Classes[oldZones]), realZones(end.Classes[newZones])) {
 			continue
 		}
 		for _, name := range slices.Concat(realZones(end.Classes[newZones]), realZones(end.Classes[oldZones])) {
-			old, z := c.before.Policy.Zones[name], c.after.Policy.Zones[name]
-			if z != nil && (old == nil || !old.Owned.Equal(z.Owned) || !slices.Equal(old.Lineage(), z.Lineage())) {
+			was, z := c.before.Policy.Zones[name], c.after.Policy.Zones[name]
+			if z != nil && (was == nil || !was.Owned.Equal(z.Owned) || !slices.Equal(was.Lineage(), z.Lineage())) {
 				return z.Pos, "the change to zone " + name + " at " + z.Pos.Short() + deciding
 			}
 		}
 		return d.Pos, "the zones of the device at " + d.Pos.Short() + deciding
 	}
-	if s.nowKept && s.wasKept {
+	// A new comment makes a rule look new to the device. Only labels can really bring it an unedited one.
+	if s.now != nil && s.was != nil && maps.Equal(old.Labels, d.Labels) && (s.nowKept || s.now.Section != "nat") && (s.wasKept || s.was.Section != "nat") {
 		return s.now.Pos, cite(s.now) + ", which now comes first"
 	}
 	return d.Pos, "a change to the device at " + d.Pos.Short() + deciding
+}
+
+// deciding returns the end of a cause: what decides the flows now.
+func (s *shift) deciding() string {
+	switch {
+	case s.now != nil:
+		return "; " + cite(s.now) + " decides"
+	case s.stage != program.Filter:
+		return "; no nat entry matches"
+	}
+	return "; no rule or policy matches"
+}
+
+// blame is a cause that holds for a whole shift. It has no text if the cause depends on the cell.
+type blame struct {
+	pos  policy.Pos
+	text string
+}
+
+// blameEdit looks for the cause in the deciding entries and in what they name.
+func (c *comparer) blameEdit(s *shift) *blame {
+	pos, text := c.editedEntry(s, s.deciding())
+	if g := c.editedGroup(s); text == "" && g != nil {
+		pos, text = g.Pos, "the members of group "+g.Name+" at "+g.Pos.Short()+s.deciding()
+	}
+	return &blame{pos, text}
 }
 
 func forwardingWords(d *policy.Device) string {

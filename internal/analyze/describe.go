@@ -60,14 +60,15 @@ type phrase struct {
 }
 
 type sighting struct {
-	families map[packet.Family]bool
+	family packet.Family
 	// dual says that the ends have addresses of both families, so that keeping to one is worth a word.
 	dual bool
-	// cell and flows are where to take an example from. natural says that its addresses are at home there.
-	cell    reach.Cell
-	flows   flowset.Set
-	natural bool
-	// stray says that every one of the flows gives the device an address that it does not declare.
+	// An example comes from the flows between src and dst in this cell. natural says that they are at home there.
+	cell     reach.Cell
+	flows    flowset.Set
+	src, dst addrset.Set
+	natural  bool
+	// stray says that every one of the flows has a stray end.
 	stray bool
 }
 
@@ -88,16 +89,24 @@ func (c *comparer) describe(s *shift, d *policy.Device) []Change {
 			}
 			p := phrase{source: src.text, dest: dst.text, service: slab.service}
 			p.pos, p.cause = c.cause(s, cell, d)
-			if seen[p] == nil {
-				seen[p] = &sighting{families: map[packet.Family]bool{}, dual: src.dual && dst.dual, stray: true}
-			}
 			at := seen[p]
-			at.families[slab.family], at.stray = true, at.stray && (src.stray || dst.stray)
+			if at == nil {
+				at = &sighting{family: slab.family, dual: src.dual && dst.dual, stray: true}
+				seen[p] = at
+			} else if at.family != slab.family {
+				at.family = packet.BothFamilies
+			}
+			at.stray = at.stray && (src.stray || dst.stray)
 			if natural := src.natural && dst.natural; at.flows == flowset.Empty || natural && !at.natural {
-				at.cell, at.natural, at.flows = cell, natural, c.And(slab.flows, c.Between(src.addrs, dst.addrs))
+				at.cell, at.natural, at.flows, at.src, at.dst = cell, natural, slab.flows, src.addrs, dst.addrs
 			}
 		}
 	}
+	shown := map[string]bool{}
+	for p, at := range seen {
+		shown[p.cause] = shown[p.cause] || !at.stray
+	}
+	maps.DeleteFunc(seen, func(p phrase, at *sighting) bool { return at.stray && shown[p.cause] })
 	changes := c.mergePhrases(s, seen)
 	// A cause that points at the device itself is not the same for its twins.
 	if !personal && !slices.ContainsFunc(changes, func(change Change) bool { return change.Pos == d.Pos }) {
@@ -119,10 +128,8 @@ func (c *comparer) mergePhrases(s *shift, seen map[phrase]*sighting) (changes []
 	rows := map[phrase]*row{}
 	for _, p := range slices.SortedFunc(maps.Keys(seen), byText) {
 		at, dest := seen[p], p.dest
-		for family := range at.families {
-			if at.dual && len(at.families) == 1 {
-				p.service += fmt.Sprintf(" (%s)", family)
-			}
+		if at.dual && at.family != packet.BothFamilies {
+			p.service += fmt.Sprintf(" (%s)", at.family)
 		}
 		if p.dest = ""; rows[p] == nil {
 			rows[p] = &row{first: at, stray: true}
@@ -138,7 +145,7 @@ func (c *comparer) mergePhrases(s *shift, seen map[phrase]*sighting) (changes []
 			changes[i].Source, changes[i].stray = append(changes[i].Source, source), changes[i].stray && r.stray
 			continue
 		}
-		h, facts := c.Example(c.Real(r.first.flows))
+		h, facts := c.Example(c.Real(c.And(r.first.flows, c.Between(r.first.src, r.first.dst))))
 		index[p] = len(changes)
 		changes = append(changes, Change{
 			Source: []string{source}, Dest: r.dests, Service: p.service, Before: outcomeWords(s.before, s.after), After: outcomeWords(s.after, s.before),
@@ -164,7 +171,8 @@ type endWords struct {
 	dual bool
 	// natural says that some of the addresses belong to the end's zone, and are not merely forged there.
 	natural bool
-	// stray says that the end is the device's own, at addresses other than those that it declares.
+	// stray says that the addresses only come along with those that the operator has in mind: they are
+	// a zone's link-scoped ones, or the device's own other than those that it declares.
 	stray bool
 }
 
@@ -199,7 +207,7 @@ func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, 
 		note = " (was " + was + ")"
 	}
 	declared := slab.family.Part(d.Addresses)
-	w.stray = end.Own && !declared.IsZero() && !w.addrs.Overlaps(declared)
+	w.stray = end.Own && !declared.IsZero() && !w.addrs.Overlaps(declared) || !end.Own && packet.LinkScoped.Covers(whole) && w.addrs.Equal(whole)
 	switch {
 	case end.Own && !declared.IsZero() && w.addrs.Covers(declared) && whole.Minus(w.addrs).Len() < w.addrs.Len():
 		w.text, w.dual = zone, !d.Addresses.V4().IsZero() && !d.Addresses.V6().IsZero() // It leaves out other machines only.

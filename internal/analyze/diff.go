@@ -47,7 +47,7 @@ type Change struct {
 	// Given says what the example needs of live groups.
 	Given string `json:"example_given,omitempty"`
 
-	// stray says that the flows give the device an address that it does not declare.
+	// stray says that all the flows have a stray end: see endWords.
 	stray bool
 }
 
@@ -130,7 +130,7 @@ func withNamesOf(after, before *Revision) *Revision {
 	return &Revision{before.Files, p, compile.New(p, before.Server).Fleet(), before.Server}
 }
 
-// withoutStrays drops a device's changes at addresses that it does not declare, where their cause is listed anyway.
+// withoutStrays drops a device's stray changes where their cause is listed anyway.
 func withoutStrays(changes []Change) []Change {
 	shown := map[string]bool{}
 	for _, c := range changes {

@@ -26,6 +26,7 @@ type shift struct {
 	cells []reach.Cell
 	// described caches the words, for devices that declare no addresses.
 	described []Change
+	blame     *blame
 }
 
 type shiftKey struct {

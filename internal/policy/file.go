@@ -2,8 +2,10 @@ package policy
 
 import (
 	"bytes"
+	"encoding/json"
 	"errors"
 	"io"
+	"regexp"
 	"strings"
 	"unicode"
 	"unicode/utf8"
@@ -25,11 +27,25 @@ func NewFile(name string, data []byte) (File, error) {
 	if err != nil {
 		return File{}, Problems{{Pos{name, 1, 1}, "the file's encoding is broken", "save it as UTF-8"}}
 	}
+	if json.Valid(data) {
+		data = jsonEscape.ReplaceAllFunc(data, joinSurrogates)
+	}
 	file := File{name, string(data)}
 	if problem := file.checkCharacters(); problem != nil {
 		return File{}, Problems{*problem}
 	}
 	return file, nil
+}
+
+// jsonEscape matches an escaped backslash, or the pair of escapes that JSON uses for an emoji and YAML refuses.
+var jsonEscape = regexp.MustCompile(`\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w`)
+
+func joinSurrogates(escape []byte) []byte {
+	var text string
+	if json.Unmarshal([]byte(`"`+string(escape)+`"`), &text) != nil || text == `\` {
+		return escape
+	}
+	return []byte(text)
 }
 
 // checkCharacters places what the YAML reader would refuse without a position.
@@ -91,6 +107,12 @@ func (f File) syntaxProblem(err error) *Problem {
 	}
 	problem.Message = "this is not valid YAML: " + problem.Message
 	if lines := strings.Split(f.Text, "\n"); problem.Line <= len(lines) {
+		// The reader often stumbles only some lines after the fault.
+		for n := problem.Line; n >= 1; n-- {
+			if column, message, remedy := pastedIn(lines[n-1]); message != "" {
+				return &Problem{Pos{f.Name, n, column}, message, remedy}
+			}
+		}
 		switch line := lines[problem.Line-1]; {
 		case strings.HasPrefix(strings.TrimLeft(line, " "), "\t"):
 			problem.Remedy = "indent with spaces, not tabs"
@@ -99,4 +121,20 @@ func (f File) syntaxProblem(err error) *Problem {
 		}
 	}
 	return &problem
+}
+
+// pastedIn finds what a line brought along from a web page or another language. The message is empty if there is nothing.
+func pastedIn(line string) (column int, message, remedy string) {
+	text := strings.TrimLeft(line, " \t")
+	column = len(line) - len(text) + 1
+	code, _, _ := strings.Cut(line, "#")
+	switch before, _, found := strings.Cut(code, "\u00a0"); {
+	case strings.HasPrefix(text, "```"):
+		return column, "this is a Markdown fence", "remove the lines that start with ```"
+	case strings.HasPrefix(text, "//"):
+		return column, "// does not start a comment here", "write # instead"
+	case found && (strings.Trim(before, " -") == "" || strings.HasSuffix(before, ":")):
+		return utf8.RuneCountInString(before) + 1, "this is a no-break space", "replace it with a plain space"
+	}
+	return 0, "", ""
 }

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/text/unicode/norm"
+
 	"sluice/internal/addrset"
 	"sluice/internal/packet"
 )
@@ -95,8 +97,8 @@ func portless(services []packet.Service) (packet.Service, bool) {
 
 func origin(o *object, section string) Origin {
 	origin := Origin{Pos: o.pos(), Section: section}
-	if comment := o.get("comment"); comment.present() && (comment.Value != "" || len(comment.Content) > 0) {
-		origin.Comment = value(comment, asText)
+	if comment := o.get("comment"); comment.present() && !comment.isNull() && (comment.Value != "" || len(comment.Content) > 0) {
+		origin.Comment = norm.NFC.String(value(comment, asText))
 	}
 	return origin
 }

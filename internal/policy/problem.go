@@ -75,7 +75,7 @@ func Unknown(kind, name string, known []string) error {
 // synonyms maps the words of other firewalls to Sluice's.
 var synonyms = map[string]string{
 	"allow": "accept", "permit": "accept", "pass": "accept", "deny": "drop", "block": "drop", "accept": "allow", "drop": "deny", "reject": "deny",
-	"any": "all", "src": "source", "from": "source", "dst": "dest", "to": "dest", "destination": "dest",
+	"any": "all", "src": "source", "from": "source", "dst": "dest", "destination": "dest",
 	"port": "service", "ports": "service", "dport": "service", "proto": "service", "protocol": "service", "sport": "source_port",
 	"dnat": "forward", "masq": "masquerade",
 }
