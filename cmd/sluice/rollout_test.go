@@ -289,6 +289,9 @@ rules:
 	s.apply(policy(movedZones, "nat: [{type: masquerade, source: guest, egress: ctl, devices: edge}]"))
 	s.await(lab.Only("core"))
 	s.closed(s.office, "10.1.1.10", "10.9.0.10:80")
+	if log := s.Log("edge"); strings.Count(log, "connections_cut=") != strings.Count(log, "connections_cut=0") {
+		t.Error("edge cut a connection, and the only ones open are to the server")
+	}
 	s.agents["office"].Kill()
 	s.await(func(st api.Status) bool { return !st.Devices[2].Online })
 	s.agent(s.office)

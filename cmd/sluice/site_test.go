@@ -155,9 +155,9 @@ func (s *site) agent(nodes ...*lab.Node) {
 }
 
 // start brings up a server with a policy, and agents on both firewalls.
-func (s *site) start(policy string, flags ...string) {
+func (s *site) start(policy string) {
 	s.t.Helper()
-	s.serve(flags...)
+	s.serve()
 	s.apply(policy)
 	s.agent(s.edge, s.core)
 	s.await(lab.Settled(2))

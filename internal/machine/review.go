@@ -84,9 +84,10 @@ func (m *Machine) review(members program.Members, releaseOnly bool) (int, error)
 	m.hasCuts = false
 	for _, entry := range entries {
 		c := newConnection(entry)
-		// A connection that a helper expected, such as FTP's data, was never judged by itself, and an
-		// agent's may have been picked up from the server's side.
-		if c.Status.Expected() || m.running.Builtins.ToServer(reversed(c.arrived)) || c.isOver() || releaseOnly && !c.isCut() {
+		// An agent's connection is never cut, whatever its translation and from whichever side it was picked up.
+		isAgents := m.running.Builtins.ToServer(c.judged) || m.running.Builtins.ToServer(reversed(c.arrived))
+		// A connection that a helper expected, such as FTP's data, was never judged by itself.
+		if isAgents || c.Status.Expected() || c.isOver() || releaseOnly && !c.isCut() {
 			continue
 		}
 		switch fate := r.fate(c); {

@@ -51,7 +51,7 @@ func randomFlow(r policytest.Rand, e *analyze.Evaluator) (f packet.Flow, via str
 }
 
 // expect returns what the rig should see of a passage, and false if the kernel's own rules get in the way.
-func expect(p program.Passage) (want sighting, comparable bool) {
+func expect(p program.Passage) (want sighting, ok bool) {
 	f := p.Judged
 	if packet.LinkScoped.Contains(f.Src) && f.Out != "" || f.Src == f.Dst {
 		return want, false

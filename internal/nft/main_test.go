@@ -64,10 +64,10 @@ func (d *device) apply(r *nft.Ruleset) nft.Operations {
 }
 
 // nft runs the nft program, which knows nothing of this package, on a script.
-func (d *device) nft(script string, flags ...string) string {
+func (d *device) nft(script string) string {
 	d.t.Helper()
 	var out bytes.Buffer
-	cmd := exec.CommandContext(d.t.Context(), "nft", append(flags, "-f", "-")...)
+	cmd := exec.CommandContext(d.t.Context(), "nft", "-f", "-")
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(script), &out, &out
 	if err := d.Run(cmd); err != nil {
 		d.t.Fatalf("nft: %v\n%s", err, &out)
