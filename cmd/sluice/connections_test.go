@@ -28,6 +28,8 @@ func (s *site) connect(client *lab.Node, from string, server *lab.Node, to strin
 	st.client, err = client.Dial(s.t.Context(), from, to)
 	s.check(err)
 	st.server = must(listener.Accept())
+	// A keepalive would mend a stalled connection behind the test's back.
+	s.check(errors.Join(st.client.(*net.TCPConn).SetKeepAlive(false), st.server.(*net.TCPConn).SetKeepAlive(false)))
 	s.t.Cleanup(func() { _ = errors.Join(st.client.Close(), st.server.Close()) })
 	return st
 }

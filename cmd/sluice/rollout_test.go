@@ -124,6 +124,7 @@ rules:
   - {action: accept, source: a, dest: d, service: tcp/22}
   - {action: accept, source: b, dest: c, service: tcp/22}
   - {action: accept, source: b, dest: d, service: tcp/8080}
+  - {action: accept, source: a, dest: c, service: tcp/8080, devices: core}
 `, a, b, c, d) + rejectRest
 	}
 	s := newSite(t)

@@ -211,6 +211,8 @@ func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, 
 	switch {
 	case end.Own && !declared.IsZero() && w.addrs.Covers(declared) && whole.Minus(w.addrs).Len() < w.addrs.Len():
 		w.text, w.dual = zone, !d.Addresses.V4().IsZero() && !d.Addresses.V6().IsZero() // It leaves out other machines only.
+	case c.before == c.after && !moved && w.addrs.Equal(slab.family.Part(home)):
+		w.text = zone // A hold on all of a zone's own addresses.
 	case !w.addrs.Equal(whole):
 		w.text = c.narrowedWords(zone, w.addrs, whole, terms)
 	case moved && end.Addrs.Len() <= listed:
