@@ -47,7 +47,11 @@ func (c *comparer) slabs(flows flowset.Set) (slabs []slab) {
 	for i := range slabs {
 		s := &slabs[i]
 		s.flows = c.And(flows, c.Boxes(boxes[i]...), s.live)
-		s.service = prefix + c.serviceWords(s.family, c.Forget(c.Boxes(boxes[i]...), flowset.Src, flowset.Dst))
+		services := c.Forget(c.Boxes(boxes[i]...), flowset.Src, flowset.Dst)
+		if c.serviceTexts[services] == "" {
+			c.serviceTexts[services] = c.serviceWords(s.family, services)
+		}
+		s.service = prefix + c.serviceTexts[services]
 	}
 	return slices.DeleteFunc(slabs, func(s slab) bool { return c.Real(s.flows) == flowset.Empty })
 }

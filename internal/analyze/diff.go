@@ -19,8 +19,8 @@ type Diff struct {
 	Opened []Change `json:"opened"`
 	Closed []Change `json:"closed"`
 	// Translated are permitted flows whose translation changes. Their open connections end.
-	Translated []Change       `json:"translated"`
-	Moves      []compile.Move `json:"moves"`
+	Translated []Change `json:"translated"`
+	Moves      []Move   `json:"moves"`
 	// Changed are the devices whose program changes, whether or not any flow does.
 	Changed []string `json:"changed_devices"`
 	Added   []string `json:"added_devices"`
@@ -30,6 +30,16 @@ type Diff struct {
 	// Incomplete says that the flows were too costly to list, so the three lists of them are empty.
 	Incomplete bool `json:"incomplete,omitempty"`
 }
+
+// Move is some subnets that go from one zone to another.
+type Move struct {
+	Subnets []string `json:"subnets"`
+	From    string   `json:"from"`
+	To      string   `json:"to"`
+}
+
+// DescribeMove spells a move out.
+func DescribeMove(m compile.Move) Move { return Move{m.Subnets.Strings(), m.From, m.To} }
 
 // Change is a set of flows that fare differently on some devices, for one reason.
 type Change struct {
@@ -56,7 +66,10 @@ func Compare(before, after *Revision) Diff {
 	if before == nil {
 		return Diff{Added: slices.Sorted(maps.Keys(after.Devices))}
 	}
-	diff := Diff{Moves: compile.Moves(before.Policy, after.Policy)}
+	var diff Diff
+	for _, m := range compile.Moves(before.Policy, after.Policy) {
+		diff.Moves = append(diff.Moves, DescribeMove(m))
+	}
 	for _, d := range policy.Sorted(after.Policy.Devices) {
 		if old, ok := before.Devices[d.Name]; !ok {
 			diff.Added = append(diff.Added, d.Name)

@@ -50,6 +50,8 @@ type comparer struct {
 	before, after *Revision
 	found         map[comparison][]*shift
 	services      []*policy.Service
+	// serviceTexts holds the words for each set of services that has come up.
+	serviceTexts map[flowset.Set]string
 	// groups are the static groups that mean the same in both revisions, or that only one has.
 	groups []*policy.Group
 	// edits is filled on first use.
@@ -67,7 +69,7 @@ func newComparer(s *reach.Space, before, after *Revision) *comparer {
 	groups := slices.DeleteFunc(slices.Concat(policy.Sorted(after.Policy.Groups), policy.Sorted(before.Policy.Groups)), func(g *policy.Group) bool {
 		return g.Live() || membersEdited(before.Policy.Groups[g.Name], after.Policy.Groups[g.Name])
 	})
-	return &comparer{Space: s, before: before, after: after, found: map[comparison][]*shift{}, services: services, groups: groups}
+	return &comparer{Space: s, before: before, after: after, found: map[comparison][]*shift{}, services: services, serviceTexts: map[flowset.Set]string{}, groups: groups}
 }
 
 func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope flowset.Set) []*shift {

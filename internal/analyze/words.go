@@ -71,6 +71,7 @@ func (c *comparer) narrowedWords(zone string, addrs, whole addrset.Set, terms []
 // liveWords describes what a condition on live groups asks of one end.
 func (c *comparer) liveWords(live flowset.Set, end flowset.Field, narrowed bool) string {
 	var inside, outside, other []string
+	inAnyOther := flowset.Empty
 	for _, m := range c.Groups(live) {
 		switch {
 		case m.End != end:
@@ -79,8 +80,11 @@ func (c *comparer) liveWords(live flowset.Set, end flowset.Field, narrowed bool)
 		case !c.Overlap(live, c.Member(m)):
 			outside = append(outside, policy.GroupMark(m.Group))
 		default:
-			other = append(other, policy.GroupMark(m.Group))
+			other, inAnyOther = append(other, policy.GroupMark(m.Group)), c.Or(inAnyOther, c.Member(m))
 		}
+	}
+	if slices.Sort(other); other != nil && live == inAnyOther {
+		inside, other = []string{strings.Join(other, " or ")}, nil
 	}
 	var text string
 	for _, part := range []struct {

@@ -4,9 +4,7 @@ package api
 import (
 	"time"
 
-	"sluice/internal/addrset"
 	"sluice/internal/analyze"
-	"sluice/internal/compile"
 	"sluice/internal/live"
 	"sluice/internal/policy"
 	"sluice/internal/rollout"
@@ -77,7 +75,7 @@ type Status struct {
 	WaitingFor []string `json:"waiting_for"`
 	// Waived names the skipped devices. The guarantee does not cover flows that cross them.
 	Waived      []string       `json:"waived"`
-	Moves       []compile.Move `json:"moves"`
+	Moves       []analyze.Move `json:"moves"`
 	Held        []Held         `json:"held"`
 	StaleGroups []Group        `json:"stale_groups"`
 	Devices     []DeviceStatus `json:"devices"`
@@ -96,10 +94,10 @@ type DeviceStatus struct {
 	Coarse     bool     `json:"coarse,omitempty"`
 	Skipped    bool     `json:"skipped,omitempty"`
 	// Error says why the device is not taking its program, and Warning what else is wrong there.
-	Error     string      `json:"error,omitempty"`
-	Warning   string      `json:"warning,omitempty"`
-	LastSeen  time.Time   `json:"last_seen,omitzero"`
-	Addresses addrset.Set `json:"addresses"`
+	Error     string    `json:"error,omitempty"`
+	Warning   string    `json:"warning,omitempty"`
+	LastSeen  time.Time `json:"last_seen,omitzero"`
+	Addresses []string  `json:"addresses"`
 }
 
 // Progress is what happened in the newest revision's rollout after some point.

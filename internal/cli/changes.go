@@ -6,7 +6,6 @@ import (
 
 	"sluice/internal/analyze"
 	"sluice/internal/api"
-	"sluice/internal/compile"
 )
 
 // maxChanges is how many changes of one kind are printed. --json has them all.
@@ -16,9 +15,9 @@ func flowWords(c analyze.Change) string {
 	return fmt.Sprintf("%s -> %s: %s", names(c.Source), names(c.Dest), c.Service)
 }
 
-func (s *session) printMoves(moves []compile.Move) {
+func (s *session) printMoves(moves []analyze.Move) {
 	for _, m := range moves {
-		s.printf("Subnet move: %s from zone %s to zone %s", names(m.Subnets.Strings()), m.From, m.To)
+		s.printf("Subnet move: %s from zone %s to zone %s", names(m.Subnets), m.From, m.To)
 	}
 }
 

@@ -75,7 +75,7 @@ func (s *session) printStatus(st api.Status, all bool) {
 	// In a long list, trouble comes first.
 	devices := slices.Clone(st.Devices)
 	if rank := func(d api.DeviceStatus) int {
-		return slices.Index([]bool{d.Error != "", slices.Contains(st.WaitingFor, d.Name), deviceNotes(d) != "", !d.Online, true}, true)
+		return slices.Index([]bool{d.Error != "", slices.Contains(st.WaitingFor, d.Name), deviceNotes(d) != "", !d.Online && d.Phase != rollout.Unenrolled, d.Online, true}, true)
 	}; len(devices) > maxChanges && !all {
 		ranks := map[string]int{}
 		for _, d := range devices {

@@ -234,13 +234,16 @@ func (s *Space) ChangedCells(scope flowset.Set, tables ...*program.Table) iter.S
 	inA, inB := seq.Common(s.view(a).ruleKeys, s.view(b).ruleKeys)
 	bit := 0
 	for side, shared := range [][]bool{inA, inB} {
+		from, to := zoneBits{}, zoneBits{}
 		for i, r := range tables[side].Rules {
 			if !shared[i] {
-				touch(srcs, side, r.Source, bit)
-				touch(dsts, side, r.Dest, bit)
+				from.set(r.Source, bit)
+				to.set(r.Dest, bit)
 				bit++
 			}
 		}
+		from.touch(srcs, side)
+		to.touch(dsts, side)
 	}
 	moved := map[*End]bool{}
 	for _, e := range slices.Concat(srcs, dsts) {
@@ -256,10 +259,27 @@ func (s *Space) ChangedCells(scope flowset.Set, tables ...*program.Table) iter.S
 	})
 }
 
-func touch(ends []*End, side int, condition program.End, bit int) {
+// zoneBits has, for each zone, the bits of the rules that name it.
+type zoneBits map[string]*big.Int
+
+func (z zoneBits) set(condition program.End, bit int) {
+	for _, t := range condition.Any {
+		if z[t.Zone] == nil {
+			z[t.Zone] = new(big.Int)
+		}
+		z[t.Zone].SetBit(z[t.Zone], bit, 1)
+	}
+}
+
+func (z zoneBits) touch(ends []*End, side int) {
 	for _, e := range ends {
-		if class := e.Classes[side]; class != nil && slices.ContainsFunc(condition.Any, func(t program.Term) bool { return t.Covers(*class) }) {
-			e.touched.SetBit(&e.touched, bit, 1)
+		if e.Classes[side] == nil {
+			continue
+		}
+		for _, zone := range append([]string{program.AnyZone}, e.Classes[side].Zones...) {
+			if z[zone] != nil {
+				e.touched.Or(&e.touched, z[zone])
+			}
 		}
 	}
 }

@@ -18,13 +18,13 @@ func (s *server) status() api.Status {
 	f := st.fleet
 	status := api.Status{Revision: f.Revision, Generation: f.Generation, Converged: f.Converged(), WaitingFor: f.WaitingFor(), Held: st.heldFlows()}
 	for _, m := range f.Moves {
-		status.Moves = append(status.Moves, m.Move)
+		status.Moves = append(status.Moves, analyze.DescribeMove(m.Move))
 	}
 	for _, name := range f.Names() {
 		d, heard := f.Devices[name], st.contacts[name]
 		device := api.DeviceStatus{
 			Name: name, Phase: st.phases[name], Online: d.Online, HeldFor: f.HeldFor(name), Coarse: d.Coarse, Skipped: d.Skipped,
-			Error: st.failure(name), Warning: heard.report.Warning, LastSeen: heard.seen, Addresses: d.Addresses(),
+			Error: st.failure(name), Warning: heard.report.Warning, LastSeen: heard.seen, Addresses: d.Addresses().Strings(),
 		}
 		if floor, ok := d.Floor(); ok {
 			device.Revision, device.Generation, device.Program = floor.Revision, floor.Generation, floor.Program.Hash()
