@@ -3,6 +3,7 @@ package main
 import (
 	"bytes"
 	"compress/gzip"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -362,4 +363,71 @@ rules:
 	if t.Logf("%d changes, %d packets from each member", rounds, sent); leaked > 0 || arrived != sent || sent < rounds {
 		t.Errorf("%d denied packets got through, and %d of %d allowed ones", leaked, arrived, sent)
 	}
+}
+
+func TestOnlyChangesOfPolicyCutFormerMembers(t *testing.T) {
+	s := newSite(t)
+	policy := func(first string) string {
+		return zones + firewalls + `
+groups: {good: {type: feed, members: good.txt}, bad: {type: feed, members: bad.txt}}
+rules:
+  - ` + first + `
+  - {action: accept, source: "staff:+good", dest: fw}
+`
+	}
+	s.check(errors.Join(s.Write("good.txt", "10.1.0.10"), s.Write("bad.txt", "10.1.0.10")))
+	s.applyLocal(s.edge, policy("{action: accept, source: guest, dest: fw}"))
+	st := s.connect(s.office, "10.1.0.10", s.edge, "10.1.0.1:1001")
+	s.check(s.Write("good.txt", "10.1.0.11"))
+	if s.applyLocal(s.edge, policy("{action: accept, source: srv, dest: fw}")); !st.alive() {
+		t.Error("leaving a live group, or an unrelated rule, cut a connection")
+	}
+	if s.applyLocal(s.edge, policy(`{action: drop, source: "staff:+bad", dest: all}`)); !st.silent() {
+		t.Error("a new rule that drops the client left its connection open")
+	}
+}
+
+func TestBootNeverLeavesTheMachineOpen(t *testing.T) {
+	s := newSite(t)
+	s.edge.Answer(22, 80)
+	s.core.Answer(22, 80)
+	policy := zones + firewalls + rejectRest + `
+groups: {bad: {type: asn, members: 64500}}
+rules:
+  - {action: accept, source: all, dest: fw, service: ssh}
+  - {action: reject, source: "all:+bad", dest: fw}
+  - {action: accept, source: all, dest: fw, service: http}
+`
+	s.check(s.Write("asn.csv", "10.1.0.10,10.1.0.10,64500,Example\n10.4.0.10,10.4.0.10,64500,Example\n"))
+	guarded := func(client *lab.Node, from, device string) {
+		t.Helper()
+		s.open(client, from, device+":22")
+		s.closed(client, from, device+":80")
+	}
+
+	s.applyLocal(s.core, policy, "--asn-source", "asn.csv")
+	s.nft(s.core, "flush ruleset")
+	s.refused(s.core, []string{"agent", "--policy", s.write(policy + "typo:"), "--device", "core", "--state", "core", "--asn-source", "asn.csv"}, "typo")
+	guarded(s.servers, "10.4.0.10", "10.4.0.1")
+
+	s.serve()
+	s.apply(policy)
+	s.nft(s.core, "flush ruleset")
+	s.agent(s.edge)
+	s.await(lab.Settled(1))
+	s.server.Kill()
+	s.agents["edge"].Kill()
+	s.nft(s.edge, "flush ruleset")
+	s.check(os.RemoveAll(s.Path("edge", "sets")))
+	s.agent(s.edge)
+	s.until("the agent has loaded what it can", func() bool { return strings.Contains(s.Log("edge"), "without_groups=[bad]") })
+	guarded(s.office, "10.1.0.10", "10.1.0.1")
+	s.serve()
+	s.open(s.office, "10.1.0.11", "10.1.0.1:80")
+
+	s.agents["edge"].Kill()
+	s.nft(s.edge, "flush ruleset")
+	s.check(s.Write("edge/identity.json", "junk"))
+	s.refused(s.edge, []string{"agent", "--state", "edge"}, "identity.json is damaged")
+	guarded(s.office, "10.1.0.10", "10.1.0.1")
 }

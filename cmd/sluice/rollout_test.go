@@ -205,6 +205,7 @@ func TestSkipWaivesTheGuarantee(t *testing.T) {
 
 	s.says(s.run("rollout", "skip", "core"), "waived")
 	s.open(s.office, "10.1.0.10", "10.4.0.10:1001")
+	s.says(s.run("plan", "policy.yaml"), "waived for flows that cross core")
 	events := ask[api.History](s, "history").Events
 	if last := events[len(events)-1]; last.Action != api.Skipped || last.Subject != "core" {
 		t.Errorf("the history ends with %+v", last)
@@ -336,4 +337,26 @@ rules:
 	s.agents["core"].Signal(syscall.SIGCONT)
 	s.await(lab.Settled(2))
 	w.expect("through the rollout", "steady", "swapped")
+}
+
+func TestHoldsOutliveAnAgentsState(t *testing.T) {
+	s := newSite(t)
+	s.servers.Answer(80, 1001)
+	s.start(denialOn("edge", "tcp/1002"))
+	s.agents["core"].Kill()
+	s.apply(denialOn("core", "tcp/1002"))
+	s.await(lab.Only("core"))
+	s.open(s.office, "10.1.0.10", "10.4.0.10:80")
+	w := &watch{s: s}
+	w.add("steady", s.office, "10.1.0.10", "10.4.0.10:80")
+	w.add("moving", s.office, "10.1.0.10", "10.4.0.10:1001")
+
+	for _, flags := range [][]string{nil, {"--join", s.run("enroll", "edge", "--replace")}} {
+		s.agents["edge"].Kill()
+		s.await(func(st api.Status) bool { return !st.Devices[1].Online })
+		s.check(s.Write("edge/floor.json", "junk"))
+		s.agents["edge"] = must(s.Spawn(t.Context(), s.edge, "edge", append([]string{"agent", "--state", "edge"}, flags...)...))
+		s.await(func(st api.Status) bool { return st.Devices[1].Online && lab.Only("core")(st) })
+		w.expect("after edge has lost its floor", "steady", "moving")
+	}
 }

@@ -161,7 +161,11 @@ func TestAgentFallsBackFromAProgramThatCutsItOff(t *testing.T) {
 	if rules := s.nft(s.edge, "list ruleset"); strings.Contains(rules, "snat") || s.status().Converged {
 		t.Errorf("the program is still in force, or counts as confirmed:\n%s", rules)
 	}
-	s.says(s.run("rollback", "1", "--wait"), "Converged")
+
+	// Once the answers do come back, applying the same policy again is enough.
+	s.core.Route("10.0.0.1", "10.4.0.99/32")
+	s.check(s.lab.Err())
+	s.says(s.run("apply", "policy.yaml", "--yes", "--wait"), "Converged at revision 2")
 }
 
 func TestOlderStateOnEitherSide(t *testing.T) {

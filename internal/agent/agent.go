@@ -68,7 +68,7 @@ func Run(ctx context.Context, c Config) (err error) {
 	}
 	defer func() { err = errors.Join(err, a.machine.Close()) }()
 	if err := a.connect(ctx, c.Join, fed); err != nil {
-		return err
+		return errors.Join(err, guardBare(a.machine, a.floor.Program, membersOf(fed), a.log))
 	}
 	a.lookups = &ownLookups{state: a.state, log: a.log, stop: func() {}}
 	defer func() { a.lookups.stop() }()
@@ -84,12 +84,16 @@ func Run(ctx context.Context, c Config) (err error) {
 	})()
 
 	for retry := new(backoff); ; {
-		lookedUp := a.lookups.keeper.Groups().Superseded
+		keeper := a.lookups.keeper
+		lookedUp := keeper.Groups().Superseded
 		var again <-chan time.Time
 		if ok := a.refresh(ctx); a.takeHandout(ctx) && ok {
 			retry = new(backoff)
 		} else {
 			again = time.After(retry.next())
+		}
+		if keeper != a.lookups.keeper {
+			continue // The resolver has changed, and it is the new keeper that must be listened to.
 		}
 		select {
 		case <-ctx.Done():
@@ -141,10 +145,28 @@ func (a *agent) connect(ctx context.Context, token string, fed map[string]stored
 // Taking that one for empty would open whatever it is there to keep out.
 func (a *agent) membersFor(p *program.Program) (program.Members, bool) {
 	members := a.lookups.members(a.link.sets.snapshot())
-	return members, !slices.ContainsFunc(p.LiveGroups(), func(name string) bool {
+	return members, len(missing(p, members)) == 0
+}
+
+func missing(p *program.Program, members program.Members) []string {
+	return slices.DeleteFunc(p.LiveGroups(), func(name string) bool {
 		_, ok := members[name]
-		return !ok
+		return ok
 	})
+}
+
+// guardBare is for when an agent cannot start as it should. If the kernel has no rules, as after a
+// boot, it loads the last program, erring on the side of refusal for any group whose members are lost.
+func guardBare(m *machine.Machine, last *program.Program, members program.Members, log *slog.Logger) error {
+	if last == nil || !m.IsBare() {
+		return nil
+	}
+	lost := missing(last, members)
+	_, err := m.Run(last.Lacking(lost), members)
+	if err == nil {
+		log.Warn("the last program is in force", "without_groups", lost)
+	}
+	return err
 }
 
 func (a *agent) run(p *program.Program, members program.Members) error {
@@ -173,6 +195,8 @@ func (a *agent) refresh(ctx context.Context) bool {
 	case a.floor.Program != nil:
 		if members, ok := a.membersFor(a.floor.Program); ok {
 			err = errors.Join(err, a.run(a.floor.Program, members))
+		} else {
+			err = errors.Join(err, guardBare(a.machine, a.floor.Program.WithServer(a.servers), members, a.log))
 		}
 	}
 	addrs, addrErr := machine.Addresses()
@@ -209,17 +233,25 @@ func (a *agent) takeHandout(ctx context.Context) bool {
 
 // take applies a program, makes sure that it has not cut the agent off, makes it the floor, and only then confirms it.
 func (a *agent) take(ctx context.Context, serial uint64, p *program.Program, members program.Members) error {
-	if err := a.run(p, members); err != nil {
-		return err
-	}
-	if cause := a.link.reachable(ctx); cause != nil && ctx.Err() == nil {
-		if a.fallBack() && a.link.reachable(ctx) == nil {
-			a.refused = serial
-			return fmt.Errorf("it cut the agent off, so the one before is back in force: %w", cause)
-		}
-		// Falling back did not help, so the server or the network is down. That undoes nothing.
+	// A program is only blamed if contact goes and comes back with it twice: once may be the network.
+	for strikes := 0; ; {
 		if err := a.run(p, members); err != nil {
 			return err
+		}
+		cause := a.link.reachable(ctx)
+		if cause == nil || ctx.Err() != nil {
+			break
+		}
+		if !a.fallBack() || a.link.reachable(ctx) != nil {
+			// Falling back did not help, so the server or the network is down. That undoes nothing.
+			if err := a.run(p, members); err != nil {
+				return err
+			}
+			break
+		}
+		if strikes++; strikes == 2 {
+			a.refused = serial
+			return fmt.Errorf("it cut the agent off, so the one before is back in force: %w; mend the policy, or apply it again to retry", cause)
 		}
 	}
 	next := floor{serial, p}

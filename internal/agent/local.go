@@ -26,6 +26,8 @@ type Local struct {
 	lock    io.Closer
 	machine *machine.Machine
 	keeper  *resolve.Keeper
+	// last is the program that was recorded when the directory was opened.
+	last *program.Program
 }
 
 // OpenLocal claims a state directory.
@@ -52,12 +54,17 @@ func OpenLocal(dir string, log *slog.Logger) (l *Local, err error) {
 	if err != nil {
 		return nil, errors.Join(err, l.lock.Close())
 	}
-	l.keeper = newKeeper(l.state, resolve.Config{}, groups, log)
+	l.last, l.keeper = floor.Program, newKeeper(l.state, resolve.Config{}, groups, log)
 	return l, nil
 }
 
 // Close leaves the rules in force.
 func (l *Local) Close() error { return errors.Join(l.machine.Close(), l.lock.Close()) }
+
+// Restore loads the last program that was applied here, if the kernel has no rules.
+func (l *Local) Restore() error {
+	return guardBare(l.machine, l.last, l.keeper.Groups().Members(), l.log)
+}
 
 // Change is a program whose groups have been resolved.
 type Change struct {

@@ -96,6 +96,14 @@ func (s *fedSets) save(state stateDir) (err error) {
 	return err
 }
 
+func membersOf(fed map[string]storedGroup) program.Members {
+	members := program.Members{}
+	for name, g := range fed {
+		members[name] = g.Members
+	}
+	return members
+}
+
 // ownLookups resolves DNS groups with the device's own resolver.
 type ownLookups struct {
 	state    stateDir
@@ -137,10 +145,7 @@ func (o *ownLookups) adopt(wanted map[string]live.Group) error {
 
 // members returns the server's members, except for groups of which the device has resolved every name itself.
 func (o *ownLookups) members(fed map[string]storedGroup) program.Members {
-	members := program.Members{}
-	for name, g := range fed {
-		members[name] = g.Members
-	}
+	members := membersOf(fed)
 	for name, g := range o.keeper.Groups().ByName {
 		if _, sent := members[name]; sent && g.Complete() {
 			members[name] = g.Members

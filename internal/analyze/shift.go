@@ -79,7 +79,7 @@ func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope
 		return shifts
 	}
 	oldT, newT := was.Program.Tables[stage], now.Program.Tables[stage]
-	inOld, inNew := ruleIDs(oldT), ruleIDs(newT)
+	inOld, inNew := oldT.RuleIDs(), newT.RuleIDs()
 	byKey := map[shiftKey]*shift{}
 	for cell := range c.ChangedCells(scope, oldT, newT, zonesAt(was, stage), zonesAt(now, stage)) {
 		oldList, newList := cell.List(oldTable), cell.List(newTable)
@@ -140,14 +140,6 @@ func (c *comparer) firstMatches(l reach.List, flows flowset.Set) func(func(reach
 			}
 		}
 	}
-}
-
-func ruleIDs(t *program.Table) map[string]bool {
-	ids := make(map[string]bool, len(t.Rules))
-	for _, r := range t.Rules {
-		ids[r.ID] = true
-	}
-	return ids
 }
 
 func entryAt(c *compile.Compiled, stage program.Stage, k program.Case) (*program.Rule, *policy.Origin) {

@@ -49,6 +49,8 @@ type Plan struct {
 	Held   []Held      `json:"held"`
 	// Offline names the devices that would hold up a phase and are not connected.
 	Offline []string `json:"offline"`
+	// Waived names the skipped devices, which nothing will wait for.
+	Waived []string `json:"waived"`
 }
 
 // PlanPhase is one generation of a rollout.

@@ -98,7 +98,14 @@ func (s *session) printPlan(p api.Plan) {
 	if p.Coarse {
 		s.printf("The exact hold is past its budget, so more openings wait than must. Nothing that is open now is affected.")
 	}
+	s.printWaived(p.Waived)
 	if len(p.Offline) > 0 {
 		s.printf("Offline, and so holding up the rollout: %s", names(p.Offline))
+	}
+}
+
+func (s *session) printWaived(devices []string) {
+	if len(devices) > 0 {
+		s.printf("The guarantee is waived for flows that cross %s, skipped until next connected.", names(devices))
 	}
 }

@@ -60,9 +60,7 @@ func (s *session) printStatus(st api.Status, all bool) {
 	default:
 		s.printf("Revision %d, generation %d: waiting for %s.", st.Revision, st.Generation, names(st.WaitingFor))
 	}
-	if len(st.Waived) > 0 {
-		s.printf("The guarantee is waived for flows that cross %s, skipped until next connected.", names(st.Waived))
-	}
+	s.printWaived(st.Waived)
 	s.printMoves(st.Moves)
 	s.printHeld(st.Held)
 	for _, g := range st.StaleGroups {
@@ -156,6 +154,9 @@ func (s *session) enroll() *cobra.Command {
 	var request api.Invitation
 	cmd := s.command("enroll DEVICE", "Print a token with which one machine joins the fleet, once", `ssh edge sudo sluice agent --join "$(sluice enroll edge)"`, 1, 1,
 		func(ctx context.Context, args []string) error {
+			if !policy.IsDeviceName(args[0]) {
+				return usage("%q cannot name a device; give its name as the policy has it", args[0])
+			}
 			if request.TTL <= 0 {
 				return usage("--ttl must be above zero")
 			}

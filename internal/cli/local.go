@@ -168,7 +168,8 @@ func (s *session) runStandalone(ctx context.Context, l local) (err error) {
 		return err
 	}
 	if err := apply(l.accept); err != nil {
-		return err
+		// A mistake in the file must not leave the machine open after a boot.
+		return errors.Join(err, here.Restore())
 	}
 	for here.KeepFresh(ctx, reload); ctx.Err() == nil; here.KeepFresh(ctx, reload) {
 		if err := apply(nil); err != nil {

@@ -20,39 +20,43 @@ import (
 // listenFor is how long a router that was tracking nothing watches its traffic before the first rules.
 const listenFor = time.Second
 
-// adoptConnections prepares for a machine's first rules, so that they do not break what is open and permitted.
+// beginTracking prepares for a machine's first rules, so that they do not break what is open and permitted.
+// It reports whether it had to watch the traffic.
 //
 // The kernel takes whoever speaks first on an untracked connection for the one that opened it. If that
-// is the server, its packets would be refused. So connections are entered the right way round beforehand.
-func (m *Machine) adoptConnections(p *program.Program, members program.Members) error {
+// is the server, its packets would be refused. So connections have to be entered the right way round.
+func (m *Machine) beginTracking() (watched bool, err error) {
+	entries, err := m.tracker.Dump(nil)
+	if err == nil {
+		err = m.trackOwnSockets()
+	}
+	if err != nil || len(entries) > 0 || !hasForwarded() {
+		return false, err
+	}
+	if _, err := m.kernel.Apply(nft.Tracking()); err != nil {
+		return false, err
+	}
+	time.Sleep(listenFor)
+	return true, nil
+}
+
+// turnRound mends the connections that were picked up from the server's side. The rules must be in
+// force by now, or the server's next packet could put the wrong entry back.
+func (m *Machine) turnRound(members program.Members, watched bool) error {
 	entries, err := m.tracker.Dump(nil)
 	if err != nil {
 		return err
 	}
-	untracked := len(entries) == 0
-	if err := m.trackOwnSockets(); err != nil {
-		return err
-	}
-	if untracked && hasForwarded() {
-		if _, err := m.kernel.Apply(nft.Tracking()); err != nil {
-			return err
-		}
-		time.Sleep(listenFor)
-		if entries, err = m.tracker.Dump(nil); err != nil {
-			return err
-		}
-	}
-
 	routes, err := openRoutes()
 	if err != nil {
 		return err
 	}
 	defer routes.handle.Close()
-	r := reviewer{routes: routes, now: program.NewJudge(p, members)}
+	r := reviewer{routes: routes, now: program.NewJudge(m.running, members)}
 	for _, entry := range entries {
 		c := newConnection(entry)
 		reverse := reversed(c.arrived)
-		joinedLate := untracked && c.arrived.Proto == packet.UDP && c.Status.SeenReply() ||
+		joinedLate := watched && c.arrived.Proto == packet.UDP && c.Status.SeenReply() ||
 			c.ProtoInfo.TCP != nil && c.ProtoInfo.TCP.OriginalFlags&liberal != 0 && c.ProtoInfo.TCP.ReplyFlags&liberal != 0
 		if joinedLate && c.arrived == c.left && !r.passage(r.now, c, c.arrived).Passes() && r.passage(r.now, c, reverse).Passes() {
 			if err := errors.Join(ignoreGone(m.tracker.Delete(c.key())), m.track(reverse)); err != nil {

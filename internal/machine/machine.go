@@ -53,6 +53,12 @@ func Open(previous *program.Program) (*Machine, error) {
 // Close leaves the rules in force.
 func (m *Machine) Close() error { return errors.Join(m.kernel.Close(), m.tracker.Close()) }
 
+// IsBare reports whether the kernel is known to have no table.
+func (m *Machine) IsBare() bool {
+	exists, err := m.kernel.HasTable()
+	return err == nil && !exists
+}
+
 // Preview returns what Run would do to the ruleset.
 func (m *Machine) Preview(p *program.Program, members program.Members) (nft.Operations, error) {
 	return m.kernel.Preview(nft.Lower(p).WithMembers(members))
@@ -64,14 +70,14 @@ func (m *Machine) Run(p *program.Program, members program.Members) (r Result, er
 	if err != nil {
 		return r, err
 	}
+	rules := nft.Lower(p).WithMembers(members)
+	watched := false
 	if !hadTable {
 		m.judged, m.foundBare = nil, true
-		if err := m.adoptConnections(p, members); err != nil {
+		if watched, err = m.beginTracking(); err != nil {
 			return r, fmt.Errorf("taking over the open connections: %w", err)
 		}
 	}
-
-	rules := nft.Lower(p).WithMembers(members)
 	if r.Operations, err = m.kernel.Apply(rules); err != nil {
 		if !hadTable {
 			err = errors.Join(err, m.kernel.Remove())
@@ -80,7 +86,13 @@ func (m *Machine) Run(p *program.Program, members program.Members) (r Result, er
 	}
 	m.running, m.rules = p, rules
 
-	if r.Cut, err = m.review(members, false); err != nil {
+	if !hadTable {
+		err = m.turnRound(members, watched)
+	}
+	if err == nil {
+		r.Cut, err = m.review(members, false)
+	}
+	if err != nil {
 		return r, fmt.Errorf("the rules are in force, but checking the open connections failed: %w", err)
 	}
 	m.judged = p

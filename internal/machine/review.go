@@ -78,7 +78,7 @@ func (m *Machine) review(members program.Members, releaseOnly bool) (int, error)
 
 	r := reviewer{routes: routes, now: program.NewJudge(m.running, members)}
 	if m.judged != nil {
-		r.before = program.NewJudge(m.judged, members)
+		r.before, r.oldRules = program.NewJudge(m.judged, members), m.judged.Tables[program.Filter].RuleIDs()
 	}
 	cuts := 0
 	m.hasCuts = false
@@ -112,6 +112,7 @@ type reviewer struct {
 	routes *routes
 	// before is nil if no program was in force.
 	before, now *program.Judge
+	oldRules    map[string]bool
 }
 
 // passage returns what a program does with a connection's first packet, by a way that it permits if there is one.
@@ -171,13 +172,14 @@ func (r reviewer) fits(c connection, p program.Passage) bool {
 // somehow: by a member that has since left a live group, or by an interface that routes do not lead to.
 // Neither is a change of policy, so it goes on as long as the new program could have let it in too.
 func (r reviewer) mayHavePassed(c connection) bool {
+	isNew := func(rule *program.Rule) bool { return !r.oldRules[rule.ID] }
 	return slices.ContainsFunc(r.routes.flows(c.judged), func(f packet.Flow) bool {
 		if f.In == "" {
-			return r.now.MayAccept(f)
+			return r.now.MayAccept(f, isNew)
 		}
 		return slices.ContainsFunc(r.routes.every, func(in string) bool {
 			f.In = in
-			return r.now.MayAccept(f)
+			return r.now.MayAccept(f, isNew)
 		})
 	})
 }

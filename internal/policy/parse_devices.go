@@ -147,3 +147,6 @@ func (p *parser) scope(n node) Scope {
 		return text, err
 	})
 }
+
+// IsDeviceName reports whether a device could have the name.
+func IsDeviceName(name string) bool { return dottedName.MatchString(name) }

@@ -110,8 +110,14 @@ func (j *Judge) Decide(t *Table, f packet.Flow) packet.Action {
 }
 
 // MayAccept reports whether the filter accepts a flow when every live group is taken in its favour.
-func (j *Judge) MayAccept(f packet.Flow) bool {
-	favour := func(c Case, excluding bool, _ string, _ netip.Addr) bool { return c.Action.Refuses() == excluding }
+// A refusing rule for which isNew is true goes by the real members all the same.
+func (j *Judge) MayAccept(f packet.Flow, isNew func(*Rule) bool) bool {
+	favour := func(c Case, excluding bool, group string, a netip.Addr) bool {
+		if c.Action.Refuses() && isNew(c.Rule) {
+			return j.members[group].Contains(a)
+		}
+		return c.Action.Refuses() == excluding
+	}
 	return j.firstMatch(j.program.Tables[Filter], f, favour) == packet.Pass
 }
 

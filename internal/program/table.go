@@ -189,6 +189,15 @@ func (t *Table) WithRules(rules []*Rule) *Table {
 	return next
 }
 
+// RuleIDs returns the set of the rules' IDs.
+func (t *Table) RuleIDs() map[string]bool {
+	ids := make(map[string]bool, len(t.Rules))
+	for _, r := range t.Rules {
+		ids[r.ID] = true
+	}
+	return ids
+}
+
 // Actions returns each action that the table can give once, the default first.
 func (t *Table) Actions() []packet.Action {
 	actions, seen := []packet.Action{t.Default}, map[packet.Action]bool{t.Default: true}

@@ -115,9 +115,10 @@ func (f *Fleet) Overrule() {
 }
 
 // Enroll starts a device afresh, as a machine on which nothing is known to be filtered.
+// What an earlier machine of that name was granted still stands, so that its holds do.
 func (f *Fleet) Enroll(name string) {
 	f.update(name, func(d *Device) {
-		*d = Device{Target: d.Target, Next: d.Next, Serial: d.Serial, Declared: d.Declared, Enrolled: true}
+		*d = Device{Target: d.Target, Next: d.Next, Handed: d.Handed, Serial: d.Serial, Declared: d.Declared, Enrolled: true}
 	})
 }
 
@@ -128,8 +129,9 @@ func (f *Fleet) Connect(name string, serial uint64, hash string) {
 		switch {
 		case d.confirm(serial, hash), serial == 0 && d.Confirmed == 0:
 		case serial < d.Confirmed:
-			// The machine lost its state, or got an older copy back. The server is the newer of the two.
-			d.Handed, d.Confirmed = nil, 0
+			// The machine lost its state, or got an older copy back. It may be permitting anything,
+			// but has been granted no more than before.
+			d.Confirmed = 0
 		case d.Confirmed == 0 && serial <= d.Serial && (len(d.Handed) == 0 || serial < d.Handed[0].Serial):
 			// The same unknown program as last time.
 		default:
@@ -162,6 +164,22 @@ func (d *Device) confirm(serial uint64, hash string) bool {
 		d.Handed, d.Confirmed = d.Handed[i:], serial
 	}
 	return i >= 0
+}
+
+// Retry hands a device its latest program again, under a new serial, after it has given up on that.
+func (f *Fleet) Retry(name string) {
+	f.update(name, func(d *Device) {
+		if latest, ok := d.Latest(); ok {
+			d.Serial++
+			latest.Serial = d.Serial
+			d.Handed = append(slices.Clip(d.Handed), latest)
+		}
+	})
+}
+
+// Waived names the skipped devices.
+func (f *Fleet) Waived() []string {
+	return slices.DeleteFunc(f.Names(), func(name string) bool { return !f.Devices[name].Skipped })
 }
 
 // Skip stops the others waiting for a device, and so waives the guarantee for flows that cross it.

@@ -166,8 +166,11 @@ func (w *world) randomEvent() {
 		}
 	case n >= 75 && n < 79:
 		a.confirmations = nil
-	case n >= 79 && n < 83:
+	case n >= 79 && n < 82 && a.floor.Program != nil:
 		a.running = a.floor
+	case n == 82:
+		a.floor = Handout{} // Its disk is lost, but its kernel is not.
+		w.connect(i)
 	case n >= 83 && n < 86:
 		w.fleet.Disconnect(policytest.DeviceName(i))
 	case n >= 86 && n < 94:
@@ -261,6 +264,7 @@ func (w *world) check() error {
 		if facts += " " + d.Next.Hash(); d.Online {
 			facts += "online"
 		}
+		facts += strconv.FormatBool(d.Confirmed == 0)
 		for _, h := range d.Handed {
 			facts += h.Program.Hash()
 		}
@@ -314,6 +318,9 @@ func (w *world) mustHold(holder int, h packet.Header) bool {
 		return true
 	}
 	for other := range w.devices {
+		if other != holder && w.stored.Devices[policytest.DeviceName(other)].Confirmed == 0 {
+			return true
+		}
 		for _, handed := range w.stored.Devices[policytest.DeviceName(other)].Handed {
 			facts := fmt.Sprint("closes", other, handed.Program.Hash(), w.newest(), h, h.SrcPort)
 			if _, known := w.checked[facts]; !known && other != holder {

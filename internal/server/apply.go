@@ -84,6 +84,7 @@ func (s *server) apply(ctx context.Context, p api.Proposal) (api.Plan, error) {
 			return refuse(http.StatusConflict, "the newest revision is %d, not %d, so someone else has applied a policy; plan again", d.fleet.Revision, *p.IfRevision)
 		}
 		if d.advance, d.groups = true, groups; !revise(d.fleet, d.revision, next) {
+			d.retryFailed()
 			return nil
 		}
 		e := api.Event{Author: caller(ctx), Action: api.Applied, Message: p.Message}
@@ -101,12 +102,30 @@ func (s *server) apply(ctx context.Context, p api.Proposal) (api.Plan, error) {
 	return describe(t), nil
 }
 
+// retryFailed has each device try once more the program that it has refused.
+func (d *draft) retryFailed() {
+	for name, device := range d.fleet.Devices {
+		if latest, ok := device.Latest(); ok && d.contacts[name].report.Failed == latest.Serial {
+			d.fleet.Retry(name)
+		}
+	}
+}
+
 func describe(t transition) api.Plan {
 	before, after := t.before.fleet, t.after.fleet
 	plan := api.Plan{
 		Base: before.Revision, Revision: after.Revision, Diff: analyze.Compare(t.before.revision, t.after.revision),
-		Staged: after.Holding(), Held: t.after.heldFlows(),
+		Staged: after.Holding(), Waived: after.Waived(), Held: t.after.heldFlows(),
 		Warnings: slices.Concat(t.after.revision.Warnings(), analyze.Unguarded(t.before.revision, t.after.revision, func(name string) bool { return after.Devices[name].Enrolled })),
+	}
+	for _, group := range plan.Groups {
+		if g := t.after.revision.Policy.Groups[group]; g.Live() && len(plan.Opened)+len(plan.Closed) > 0 {
+			plan.Warnings = append(plan.Warnings, policy.Problem{
+				Pos:     g.Pos,
+				Message: "the members of live group " + group + " change along with rules and are not staged, so for a moment the old rules may meet the new members, or the reverse",
+				Remedy:  "to stage it, give the group a new name",
+			})
+		}
 	}
 	first, second := api.PlanPhase{Name: "apply", Generation: after.Generation, Devices: after.WaitingFor()}, api.PlanPhase{Name: "open", Generation: after.Generation + 1}
 	for _, name := range after.Names() {

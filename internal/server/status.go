@@ -16,7 +16,7 @@ import (
 func (s *server) status() api.Status {
 	st := s.current.Load()
 	f := st.fleet
-	status := api.Status{Revision: f.Revision, Generation: f.Generation, Converged: f.Converged(), WaitingFor: f.WaitingFor(), Held: st.heldFlows()}
+	status := api.Status{Revision: f.Revision, Generation: f.Generation, Converged: f.Converged(), WaitingFor: f.WaitingFor(), Waived: f.Waived(), Held: st.heldFlows()}
 	for _, m := range f.Moves {
 		status.Moves = append(status.Moves, analyze.DescribeMove(m.Move))
 	}
@@ -34,9 +34,6 @@ func (s *server) status() api.Status {
 		}
 		if d.Online {
 			device.LastSeen = time.Now().UTC()
-		}
-		if d.Skipped {
-			status.Waived = append(status.Waived, name)
 		}
 		status.Devices = append(status.Devices, device)
 	}
