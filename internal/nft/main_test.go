@@ -66,13 +66,19 @@ func (d *device) apply(r *nft.Ruleset) nft.Operations {
 // nft runs the nft program, which knows nothing of this package, on a script.
 func (d *device) nft(script string) string {
 	d.t.Helper()
+	out, err := d.tryNFT(script)
+	if err != nil {
+		d.t.Fatalf("nft: %v\n%s", err, out)
+	}
+	return out
+}
+
+func (d *device) tryNFT(script string) (string, error) {
 	var out bytes.Buffer
 	cmd := exec.CommandContext(d.t.Context(), "nft", "-f", "-")
 	cmd.Stdin, cmd.Stdout, cmd.Stderr = strings.NewReader(script), &out, &out
-	if err := d.Run(cmd); err != nil {
-		d.t.Fatalf("nft: %v\n%s", err, &out)
-	}
-	return out.String()
+	err := d.Run(cmd)
+	return out.String(), err
 }
 
 var counterValues = regexp.MustCompile(`counter packets \d+ bytes \d+`)
