@@ -199,7 +199,7 @@ func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, 
 	zone, was := c.zoneWords(end, newZones, terms), c.zoneWords(end, oldZones, terms)
 	home := c.homeAddrs(end)
 	w.natural = home.Overlaps(w.addrs) && (!end.Own || w.addrs.Equal(whole))
-	moved := zone != was || c.before == c.after && className(end.Classes[oldTable]) != className(end.Classes[newTable]) && !end.Addrs.Covers(home)
+	moved := zone != was || c.before == c.after && program.NameOf(end.Classes[oldTable]) != program.NameOf(end.Classes[newTable]) && !end.Addrs.Covers(home)
 	note := ""
 	switch {
 	case zone == was:
@@ -257,13 +257,6 @@ func (c *comparer) homeAddrs(end *reach.End) addrset.Set {
 		return z.Owned
 	}
 	return c.after.Policy.Unowned.Minus(unroutable)
-}
-
-func className(c *program.Class) string {
-	if c == nil {
-		return ""
-	}
-	return c.Name()
 }
 
 // realZones returns a class's zones without the pseudo-zones.

@@ -94,6 +94,14 @@ func (c Class) Name() string {
 	return strings.Join(c.Zones, ".")
 }
 
+// NameOf returns a class's name, or nothing for an end that is in no class.
+func NameOf(c *Class) string {
+	if c == nil {
+		return ""
+	}
+	return c.Name()
+}
+
 // On returns the classes behind an interface. The empty name is the device itself.
 func (c Classifier) On(iface string) []Class {
 	if iface == "" {

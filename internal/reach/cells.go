@@ -99,16 +99,9 @@ func endKey(own bool, classes []*program.Class) string {
 		key.WriteByte('!')
 	}
 	for _, c := range classes {
-		key.WriteString(className(c) + " ")
+		key.WriteString(program.NameOf(c) + " ")
 	}
 	return key.String()
-}
-
-func className(c *program.Class) string {
-	if c == nil {
-		return ""
-	}
-	return c.Name()
 }
 
 // segments yields, in order, ranges that cover all addresses, each with its class in every classifier.
@@ -247,7 +240,7 @@ func (s *Space) ChangedCells(scope flowset.Set, tables ...*program.Table) iter.S
 	}
 	moved := map[*End]bool{}
 	for _, e := range slices.Concat(srcs, dsts) {
-		moved[e] = className(e.Classes[0]) != className(e.Classes[1]) || !slices.Equal(a.Allowances(e.on[0].name), b.Allowances(e.on[0].name))
+		moved[e] = program.NameOf(e.Classes[0]) != program.NameOf(e.Classes[1]) || !slices.Equal(a.Allowances(e.on[0].name), b.Allowances(e.on[0].name))
 	}
 
 	var both big.Int
