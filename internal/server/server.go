@@ -21,7 +21,6 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"sluice/internal/analyze"
 	"sluice/internal/api"
 	"sluice/internal/disk"
 	"sluice/internal/live"
@@ -136,13 +135,9 @@ func (s *server) load(ctx context.Context, c Config) (err error) {
 	if fleet.Revision == 0 {
 		return nil
 	}
-	files, err := s.store.Revision(ctx, fleet.Revision)
+	revision, err := s.loadRevision(ctx, fleet.Revision)
 	if err != nil {
 		return err
-	}
-	revision, err := analyze.Load(files, s.reach.addresses)
-	if err != nil {
-		return fmt.Errorf("reading the stored revision %d: %w", fleet.Revision, err)
 	}
 	_, err = s.commit(ctx, func(d *draft) error {
 		d.revision, d.advance = revision, true

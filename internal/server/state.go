@@ -153,14 +153,6 @@ func (st *state) noteSteps(before *state) {
 	}
 }
 
-func goals(r *analyze.Revision) map[string]rollout.Goal {
-	goals := make(map[string]rollout.Goal, len(r.Devices))
-	for name, c := range r.Devices {
-		goals[name] = rollout.Goal{Program: c.Program, Addresses: r.Policy.Devices[name].Addresses}
-	}
-	return goals
-}
-
 // settleTime is how long confirmations are gathered while others are still to come. On a healthy
 // fleet they all arrive within it, so holds are lifted in one generation and not one by one.
 const settleTime = time.Second

@@ -12,7 +12,21 @@ import (
 
 // AddRevision stores a policy's text.
 func (t *Tx) AddRevision(revision int, files []policy.File) {
-	t.exec(`INSERT INTO revisions VALUES ($1, $2)`, revision, encode(files))
+	t.exec(`INSERT INTO revisions (revision, files) VALUES ($1, $2)`, revision, encode(files))
+}
+
+// PutSettings stores the per-device settings of a revision that has just been added.
+func (t *Tx) PutSettings(revision int, settings json.RawMessage) {
+	t.exec(`UPDATE revisions SET settings = $1 WHERE revision = $2`, string(settings), revision)
+}
+
+// Settings returns a revision's per-device settings, or nil if it has none.
+func (s *Store) Settings(ctx context.Context, revision int) (json.RawMessage, error) {
+	var text string
+	if err := s.db.QueryRowContext(ctx, `SELECT settings FROM revisions WHERE revision = $1`, revision).Scan(&text); err != nil || text == "" {
+		return nil, err
+	}
+	return json.RawMessage(text), nil
 }
 
 // Revision returns a policy's text.
