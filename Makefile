@@ -4,6 +4,7 @@ LINT_VERSION := v2.15.0
 LINT := $(TOOLS)/golangci-lint-$(LINT_VERSION)/golangci-lint
 
 export PATH := $(PATH):$(TOOLS)/bin:/usr/sbin:/sbin
+export SLUICE_TOOLS := $(TOOLS)
 
 .PHONY: build test lint tools simulate fuzz
 
@@ -18,7 +19,7 @@ lint: $(LINT)
 	$(LINT) run ./...
 
 tools:
-	scripts/tools.sh $(TOOLS) nft=nftables dnsmasq=dnsmasq-base
+	scripts/tools.sh $(TOOLS)
 
 $(LINT):
 	GOBIN=$(@D) go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)

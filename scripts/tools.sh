@@ -1,48 +1,102 @@
 #!/usr/bin/env bash
-# Puts the programs that the tests need into DIR/bin, unless they are on PATH already.
+# Fetches the programs that the tests need into DIR.
 #
 # Packages are downloaded and unpacked, never installed: an install runs maintainer scripts,
 # which may start a service or load a firewall. This also needs no root.
 #
-# usage: tools.sh DIR PROGRAM=PACKAGE...
+#   DIR/system   the unpacked packages, which lab.Node.Boot lays over /usr, /etc and /var
+#   DIR/bin      for PATH: those programs that are harmless outside a lab, where the machine lacks them
+#
+# usage: tools.sh DIR
 set -euo pipefail
 
-dir=$1
-shift
-mkdir -p "$dir/bin"
-dir=$(cd "$dir" && pwd)
-PATH=$dir/bin:$PATH:/usr/sbin:/sbin
+# PROGRAM=PACKAGE
+on_path=(nft=nftables dnsmasq=dnsmasq-base ip=iproute2 initdb=postgresql postgres=postgresql
+	systemd-analyze=systemd rpm=rpm rpm2cpio=rpm2cpio)
+# These change the machine that they run on, so they are never put on PATH.
+in_lab=(nftables iptables ufw firewalld dbus-daemon shorewall shorewall6 docker.io containerd runc tini busybox-static)
+# The first to know "!override" was 2.24.4.
+compose_version=2.40.3
 
-programs=() packages=()
-for need in "$@"; do
-	if ! command -v "${need%%=*}" >/dev/null; then
-		programs+=("${need%%=*}")
-		packages+=("${need#*=}")
+mkdir -p "$1/bin"
+dir=$(cd "$1" && pwd)
+system=$dir/system
+stamp=$(cksum <"$0")
+[ "$(cat "$dir/stamp" 2>/dev/null)" != "$stamp" ] || exit 0
+
+work=$(mktemp -d "$dir/work.XXXXXX")
+trap 'wait; rm -rf "$work"' EXIT
+new=$work/system
+
+# locate PROGRAM ROOT prints where Debian's packages put a program under ROOT.
+locate() {
+	PATH=$(printf '%s:' "$2"/usr/lib/postgresql/*/bin)$2/usr/sbin:$2/usr/bin type -P "$1"
+}
+
+# Debian 12 has only Compose 1, which cannot replace a service's ports.
+fetch_compose() {
+	if command -v micromamba >/dev/null &&
+		micromamba create --quiet --yes --no-deps --root-prefix "$work/mamba" --prefix "$work/compose" \
+			--channel conda-forge "docker-compose>=$compose_version" >/dev/null; then
+		cp -L "$(find -L "$work/compose" -type f -name docker-compose | head -1)" "$work/docker-compose"
+	else
+		echo "building Compose $compose_version, which takes some minutes"
+		GOBIN=$work CGO_ENABLED=0 go install "github.com/docker/compose/v2/cmd@v$compose_version"
+		mv "$work/cmd" "$work/docker-compose"
 	fi
-done
-[ ${#programs[@]} -gt 0 ] || exit 0
+}
+
+unpack() {
+	echo "unpacking $* into $dir"
+	mkdir -p "$work/lists/partial" "$work/cache/archives/partial" "$new"/usr/{bin,sbin,lib}
+	ln -s usr/bin usr/sbin usr/lib "$new"
+	local apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache"
+		-o Acquire::Languages=none -o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)")
+	"${apt[@]}" update
+	"${apt[@]}" install --yes --download-only --reinstall --no-install-recommends "$@"
+	for deb in "$work"/cache/archives/*.deb; do
+		dpkg-deb --fsys-tarfile "$deb" |
+			tar -x -C "$new" --keep-directory-symlink --exclude=./usr/share/{doc,man,locale}
+	done
+}
+
+# configure does what matters of the maintainer scripts' work.
+configure() {
+	for program in {iptables,ip6tables}{,-save,-restore}; do
+		ln -sf xtables-nft-multi "$new/usr/sbin/$program"
+	done
+	cp "$new"/usr/share/ufw/{ufw.conf,iptables/*.rules} "$new/etc/ufw"
+	chmod 640 "$new"/etc/ufw/*.rules
+	"$(locate python3 "$new" || locate python3 "")" -m compileall -qq -s "$new" -p / \
+		"$new"/usr/lib/python3/dist-packages/{ufw,firewall} || true # It only saves time.
+	install -D "$work/docker-compose" "$new/usr/libexec/docker/cli-plugins/docker-compose"
+}
 
 if ! command -v apt-get >/dev/null; then
-	echo "tools.sh: missing ${programs[*]}, and there is no apt-get to fetch with: install ${packages[*]}" >&2
+	echo "tools.sh: there is no apt-get to fetch with; run the tests on Debian, or in a virtual machine that has it" >&2
 	exit 1
 fi
-
-echo "unpacking ${packages[*]} into $dir"
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-mkdir -p "$work/lists/partial" "$work/cache/archives/partial" "$dir/root"
-apt=(apt-get -qq -o "Dir::State::Lists=$work/lists" -o "Dir::Cache=$work/cache"
-	-o Debug::NoLocking=1 -o "APT::Sandbox::User=$(id -un)")
-"${apt[@]}" update
-"${apt[@]}" install --yes --download-only --reinstall --no-install-recommends "${packages[@]}"
-for deb in "$work"/cache/archives/*.deb; do
-	dpkg-deb --extract "$deb" "$dir/root"
+packages=("${in_lab[@]}")
+for need in "${on_path[@]}"; do
+	locate "${need%%=*}" "" >/dev/null || packages+=("${need#*=}")
 done
+fetch_compose &
+unpack "${packages[@]}"
+wait $!
+configure
+[ ! -e "$system" ] || mv "$system" "$work/old"
+mv "$new" "$system"
 
-triplet=$(uname -m)-linux-gnu
-for program in "${programs[@]}"; do
-	path=$(PATH=$dir/root/usr/sbin:$dir/root/usr/bin:$dir/root/sbin:$dir/root/bin command -v "$program")
-	printf '#!/bin/sh\nLD_LIBRARY_PATH="%s" exec "%s" "$@"\n' \
-		"$dir/root/usr/lib/$triplet:$dir/root/lib/$triplet" "$path" >"$dir/bin/$program"
-	chmod +x "$dir/bin/$program"
+libraries=$system/usr/lib/$(uname -m)-linux-gnu
+for need in "${on_path[@]}"; do
+	program=${need%%=*}
+	if path=$(locate "$program" ""); then
+		ln -sf "$path" "$work/$program"
+	else
+		printf '#!/bin/sh\nRPM_CONFIGDIR="%s" LD_LIBRARY_PATH="%s" exec "%s" "$@"\n' \
+			"$system/usr/lib/rpm" "$libraries:$libraries/systemd" "$(locate "$program" "$system")" >"$work/$program"
+		chmod +x "$work/$program"
+	fi
+	mv "$work/$program" "$dir/bin"
 done
+echo "$stamp" >"$dir/stamp"

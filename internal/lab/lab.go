@@ -68,6 +68,8 @@ type Node struct {
 	Links *netlink.Handle
 	lab   *Lab
 	ns    netns.NsHandle
+	// system takes calls to the thread that holds the node's other namespaces. It is nil until Boot.
+	system chan<- func()
 }
 
 // Node adds a namespace with its loopback interface up.
@@ -224,7 +226,13 @@ type Process struct {
 // Start starts a command in the node.
 func (n *Node) Start(cmd *exec.Cmd) (*Process, error) {
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
-	if err := n.Do(cmd.Start); err != nil {
+	var err error
+	if n.system != nil {
+		err = n.startInSystem(cmd)
+	} else {
+		err = n.Do(cmd.Start)
+	}
+	if err != nil {
 		return nil, err
 	}
 	p := &Process{cmd: cmd, done: make(chan struct{})}
