@@ -7,9 +7,11 @@ import (
 	"net/netip"
 	"reflect"
 	"strings"
+	"time"
 
 	"sluice/internal/addrset"
 	"sluice/internal/live"
+	"sluice/internal/packet"
 )
 
 // The agent's routes. The version in them rises if an older agent could no longer follow.
@@ -18,6 +20,7 @@ const (
 	ProgramsRoute = "/v1/agent/programs"
 	SetsRoute     = "/v1/agent/sets"
 	ReportRoute   = "/v1/agent/report"
+	ActivityRoute = "/v1/agent/activity"
 )
 
 // JoinToken is all that a machine needs in order to find the server, trust it and enrol.
@@ -50,6 +53,9 @@ func ParseJoinToken(text string) (t JoinToken, err error) {
 type Join struct {
 	Secret     string `json:"secret"`
 	Credential string `json:"credential"`
+	// Name is the name that the machine asks for. Without it, a token for a template goes by Hostname.
+	Name     string `json:"name,omitempty"`
+	Hostname string `json:"hostname,omitempty"`
 }
 
 // Joined is the answer to Join.
@@ -68,6 +74,93 @@ type Report struct {
 	Failed  uint64 `json:"failed,omitempty"`
 	Error   string `json:"error,omitempty"`
 	Warning string `json:"warning,omitempty"`
+	// Pause is set while the machine filters nothing, whatever program it has confirmed. It is only
+	// cleared once the rules are back and the connections that they refuse are cut.
+	Pause *Pause `json:"pause,omitempty"`
+	Drift Drift  `json:"drift,omitzero"`
+	// Blocks is the version of the blocks that are in the kernel.
+	Blocks string `json:"blocks,omitempty"`
+}
+
+// Pause is a time in which a machine does not filter. Without Until, it lasts until it is ended.
+type Pause struct {
+	Since time.Time `json:"since"`
+	Until time.Time `json:"until,omitzero"`
+}
+
+// Drift counts the changes by other programs that an agent has undone since it started, and describes the last.
+type Drift struct {
+	Repairs int       `json:"repairs"`
+	Last    time.Time `json:"last,omitzero"`
+	What    string    `json:"what,omitempty"`
+}
+
+// Activity is what a machine's rules have seen. An agent sends at most two a second, and none twice.
+type Activity struct {
+	// Packets has at most MaxLoggedPackets, oldest first, and Lost counts those for which there was no room.
+	Packets []LoggedPacket `json:"packets,omitempty"`
+	Lost    int            `json:"lost,omitempty"`
+	// Counters, if set, replaces the last. It is sent on every connect, and then when it has changed.
+	Counters *Counters `json:"counters,omitempty"`
+}
+
+// MaxLoggedPackets bounds the packets that an agent keeps for the server.
+const MaxLoggedPackets = 500
+
+// Cause is what decided about a logged packet.
+type Cause string
+
+// The causes.
+const (
+	ByRule Cause = "rule"
+	// ByDefault is a flow that no rule matches, and ByNoZone one with an end in no zone.
+	ByDefault Cause = "default"
+	ByNoZone  Cause = "no-zone"
+	ByLimit   Cause = "limit"
+	ByHold    Cause = "hold"
+	ByBlock   Cause = "block"
+	// ByCut is a packet of a connection that was cut, and ByInvalid one that fits no connection.
+	ByCut     Cause = "cut"
+	ByInvalid Cause = "invalid"
+)
+
+// LoggedPacket is a packet that was denied, or that matched a rule with "log".
+type LoggedPacket struct {
+	Time time.Time `json:"time"`
+	// Verdict is accept, drop or reject.
+	Verdict packet.Verb `json:"verdict"`
+	Cause   Cause       `json:"cause"`
+	// Rule is the ID of the program's rule that decided, if one did.
+	Rule    string `json:"rule,omitempty"`
+	Comment string `json:"comment,omitempty"`
+	// In and Out are empty at the machine's own end.
+	In       string       `json:"in,omitempty"`
+	Out      string       `json:"out,omitempty"`
+	Protocol packet.Proto `json:"protocol"`
+	Source   netip.Addr   `json:"source"`
+	Dest     netip.Addr   `json:"dest"`
+	// For ICMP, DestPort is the type.
+	SourcePort uint16 `json:"source_port,omitempty"`
+	DestPort   uint16 `json:"dest_port,omitempty"`
+	// The zones are those of each end that the device's rules name: "all" if they name none of them,
+	// and empty if the end is in no zone.
+	SourceZones []string `json:"source_zones,omitempty"`
+	DestZones   []string `json:"dest_zones,omitempty"`
+}
+
+// Counters has the hits of every filter and NAT rule of the running program, by the rule's ID.
+// They outlast changes of program and restarts.
+type Counters struct {
+	Rules map[string]Hits `json:"rules"`
+}
+
+// Hits counts the packets that a rule decided. Of a permitted connection, that is the first only.
+type Hits struct {
+	Packets uint64 `json:"packets"`
+	Bytes   uint64 `json:"bytes"`
+	// Since is when the machine first ran the rule, and Last about when it last matched.
+	Since time.Time `json:"since"`
+	Last  time.Time `json:"last,omitzero"`
 }
 
 // Handout is one message of the program feed.
@@ -86,6 +179,23 @@ type Holdings struct {
 // SetUpdates is one message of the set feed: all that has changed since the last.
 type SetUpdates struct {
 	Groups []SetUpdate `json:"groups"`
+	// Blocks, if set, replaces the device's blocks.
+	Blocks *Blocks `json:"blocks,omitempty"`
+}
+
+// Blocks is all that is shut out of one device. Entries may overlap.
+type Blocks struct {
+	// Version is any text that changes with the entries. The agent reports it once they are in force.
+	Version string `json:"version"`
+	// Now is the server's time, by which an agent whose clock is wrong still ends each block on time.
+	Now     time.Time      `json:"now"`
+	Entries []BlockedAddrs `json:"entries"`
+}
+
+// BlockedAddrs is shut out until a time, or for good if that is zero.
+type BlockedAddrs struct {
+	Addrs addrset.Set `json:"addrs"`
+	Until time.Time   `json:"until,omitzero"`
 }
 
 // SetUpdate changes one group.
