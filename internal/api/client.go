@@ -69,6 +69,17 @@ func NewClient(servers []string, config *tls.Config, token string) *Client {
 	return c
 }
 
+// Learn adds addresses to try, as host:port. Like the others, they have to prove that they are the server.
+func (c *Client) Learn(servers ...string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, server := range servers {
+		if !slices.Contains(c.servers, server) {
+			c.servers = append(slices.Clip(c.servers), server)
+		}
+	}
+}
+
 // Close drops the connections that are not in use.
 func (c *Client) Close() { c.http.CloseIdleConnections() }
 

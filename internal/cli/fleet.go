@@ -166,7 +166,7 @@ func (s *session) enroll() *cobra.Command {
 			}
 			return report(s, token, func() { s.printf("%s", token.Token) })
 		})
-	cmd.Flags().DurationVar(&request.TTL, "ttl", 24*time.Hour, "how long the token can be used")
+	durationVar(cmd.Flags(), &request.TTL, "ttl", 24*time.Hour, "how long the token can be used")
 	cmd.Flags().BoolVar(&request.Replace, "replace", false, "let it take the place of the machine that is enrolled under this name")
 	return cmd
 }
