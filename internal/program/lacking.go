@@ -31,7 +31,7 @@ func (p *Program) Lacking(groups []string) *Program {
 		return t.WithRules(rules)
 	}
 
-	next := &Program{Builtins: p.Builtins, Gates: slices.Clone(p.Gates)}
+	next := p.WithGates(slices.Clone(p.Gates))
 	for stage, t := range p.Tables {
 		next.Tables[stage] = harden(t)
 	}

@@ -19,7 +19,8 @@ import (
 )
 
 // Format is the version of the encoded form. It rises whenever an older agent would misread a program.
-const Format = 1
+// Every earlier one is still read.
+const Format = 2
 
 // Stage is one of the three decisions that a device makes about a flow, in order.
 type Stage int
@@ -38,9 +39,10 @@ func (s Stage) String() string { return [...]string{"dnat", "filter", "snat"}[s]
 
 // Program is a device's whole firewall, less the members of its live groups.
 type Program struct {
-	Builtins Builtins            `json:"builtins"`
-	Tables   [len(Stages)]*Table `json:"tables"`
-	Gates    []Gate              `json:"gates,omitzero"`
+	Builtins  Builtins            `json:"builtins"`
+	Tables    [len(Stages)]*Table `json:"tables"`
+	Gates     []Gate              `json:"gates,omitzero"`
+	Workloads Workloads           `json:"workloads,omitzero"`
 
 	once        sync.Once
 	hash, shape string
@@ -52,6 +54,7 @@ type Builtins struct {
 	Server     []netip.AddrPort `json:"server,omitzero"`
 	Clamps     []Clamp          `json:"clamps,omitzero"`
 	Forwarding bool             `json:"forwarding,omitzero"`
+	Bridges    []Bridge         `json:"bridges,omitzero"`
 }
 
 // Clamp caps the TCP segment size on every interface that matches a pattern. Zero follows the route.
@@ -73,14 +76,31 @@ type Gate struct {
 	Now *Table `json:"now,omitzero"`
 }
 
+// copy returns the program without its cached hashes.
+func (p *Program) copy() *Program {
+	return &Program{Builtins: p.Builtins, Tables: p.Tables, Gates: p.Gates, Workloads: p.Workloads}
+}
+
+// Holds reports whether the program keeps anything back for a rollout.
+func (p *Program) Holds() bool { return len(p.Gates) > 0 || p.Workloads.Held }
+
+// WithHeldOpenings returns the program with only some of its openings.
+func (p *Program) WithHeldOpenings(openings []Opening) *Program {
+	next := p.copy()
+	next.Workloads.Openings, next.Workloads.Held = openings, true
+	return next
+}
+
 // WithGates returns the program with other gates.
 func (p *Program) WithGates(gates []Gate) *Program {
-	return &Program{Builtins: p.Builtins, Tables: p.Tables, Gates: gates}
+	next := p.copy()
+	next.Gates = gates
+	return next
 }
 
 // WithServer returns the program with more addresses of the server.
 func (p *Program) WithServer(more []netip.AddrPort) *Program {
-	next := &Program{Builtins: p.Builtins, Tables: p.Tables, Gates: p.Gates}
+	next := p.copy()
 	next.Builtins.Server = slices.Compact(slices.SortedFunc(slices.Values(slices.Concat(p.Builtins.Server, more)), netip.AddrPort.Compare))
 	return next
 }
@@ -99,7 +119,7 @@ func (p *Program) Shape() string {
 }
 
 func (p *Program) digest() {
-	outline := func(of func(*Table) string) string {
+	outline := func(of func(*Table) string, w Workloads) string {
 		parts := []string{Digest(p.Builtins)}
 		for _, t := range p.Tables {
 			parts = append(parts, of(t))
@@ -110,9 +130,12 @@ func (p *Program) digest() {
 				parts = append(parts, of(g.Now))
 			}
 		}
+		if !w.IsZero() {
+			parts = append(parts, Digest(w))
+		}
 		return Digest(parts)
 	}
-	p.hash, p.shape = outline((*Table).Hash), outline((*Table).shapeHash)
+	p.hash, p.shape = outline((*Table).Hash, p.Workloads), outline((*Table).shapeHash, p.Workloads.shape())
 }
 
 // Digest returns a hash of a value's JSON form.
@@ -162,8 +185,8 @@ func Decode(data []byte) (*Program, error) {
 	if err := json.Unmarshal(data, &e); err != nil {
 		return nil, fmt.Errorf("the program is damaged: %w", err)
 	}
-	if e.Format != Format {
-		return nil, fmt.Errorf("the program has format %d, and this version of Sluice reads format %d; upgrade Sluice on this machine", e.Format, Format)
+	if e.Format < 1 || e.Format > Format {
+		return nil, fmt.Errorf("the program has format %d, and this version of Sluice reads formats up to %d; upgrade Sluice on this machine", e.Format, Format)
 	}
 	p := new(Program)
 	if err := json.Unmarshal(e.Program, p); err != nil {
@@ -181,5 +204,5 @@ func (p *Program) complete() bool {
 			return false
 		}
 	}
-	return !slices.ContainsFunc(p.Tables[:], func(t *Table) bool { return !t.complete() })
+	return p.Workloads.complete() && !slices.ContainsFunc(p.Tables[:], func(t *Table) bool { return !t.complete() })
 }
