@@ -78,6 +78,8 @@ type Report struct {
 	// cleared once the rules are back and the connections that they refuse are cut.
 	Pause *Pause `json:"pause,omitempty"`
 	Drift Drift  `json:"drift,omitzero"`
+	// ApplyTime is how long it took to put the last program in force.
+	ApplyTime time.Duration `json:"apply_time,omitempty"`
 	// Blocks is the version of the blocks that are in the kernel.
 	Blocks string `json:"blocks,omitempty"`
 }
@@ -174,6 +176,8 @@ type Handout struct {
 // Holdings opens the set feed with the checksum of each group that the agent has.
 type Holdings struct {
 	Checksums map[string]string `json:"checksums"`
+	// Blocks are as the server last sent them, so that one that was restored can take back those it lost.
+	Blocks []BlockedAddrs `json:"blocks,omitempty"`
 }
 
 // SetUpdates is one message of the set feed: all that has changed since the last.
@@ -195,6 +199,7 @@ type Blocks struct {
 // BlockedAddrs is shut out until a time, or for good if that is zero.
 type BlockedAddrs struct {
 	Addrs addrset.Set `json:"addrs"`
+	Since time.Time   `json:"since,omitzero"`
 	Until time.Time   `json:"until,omitzero"`
 }
 
