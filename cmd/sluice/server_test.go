@@ -68,7 +68,7 @@ func TestRevisionsSurviveARestart(t *testing.T) {
 	s.serve()
 	s.agent(s.edge)
 	after := s.await(lab.Settled(2))
-	if c := changes(); c != (lab.Changes{}) || after.Revision != 2 || after.Generation != before.Generation || s.admin() != admin {
+	if c := changes(); c != (lab.Changes{}) || after.Revision != 2 || after.Generation != before.Generation || s.admin().Token != admin.Token {
 		t.Errorf("restarting did %+v, and left %+v", c, after)
 	}
 	if s.run("export") != sshFor("guest") || s.run("export", "1") != sshFor("staff") {

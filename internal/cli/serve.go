@@ -1,34 +1,42 @@
 package cli
 
 import (
+	"cmp"
 	"context"
-	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
 	"path/filepath"
 
+	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
+	"golang.org/x/term"
 
+	"sluice/internal/api"
+	"sluice/internal/disk"
 	"sluice/internal/server"
+	"sluice/internal/store"
 )
 
 func (s *session) serve() *cobra.Command {
 	var c server.Config
 	var src sources
-	var db string
-	cmd := s.command("serve", "Run the server", "sluice serve --data /var/lib/sluice-server --advertise sluice.example.org", 0, 0,
+	cmd := s.command("serve", "Run the server",
+		"sluice serve --data /var/lib/sluice-server --advertise sluice.example.org\n  sluice serve --db postgres://sluice@db.example.org/sluice", 0, 0,
 		func(ctx context.Context, _ []string) (err error) {
-			if db != "" {
-				return errors.New("--db is not supported by this version of Sluice; leave it out to keep the database in the --data directory")
+			if (c.Certificate == "") != (c.Key == "") {
+				return usage("--tls-cert and --tls-key go together")
 			}
 			if c.Sources, err = src.config(); err != nil {
 				return err
 			}
-			if c.Sources.FeedDir == "" {
-				c.Sources.FeedDir = filepath.Join(c.Dir, "feeds")
-			}
-			if c.Sources.FeedDir, err = filepath.Abs(c.Sources.FeedDir); err != nil {
+			if c.Sources.FeedDir, err = filepath.Abs(cmp.Or(c.Sources.FeedDir, filepath.Join(c.Dir, "feeds"))); err != nil {
 				return err
 			}
 			c.Sources.Confined, c.Sources.CacheDir, c.Log = true, filepath.Join(c.Dir, "downloads"), s.logger()
+			c.DB = cmp.Or(c.DB, os.Getenv("SLUICE_DB"))
+			c.Ready = func() { _, _ = daemon.SdNotify(false, daemon.SdNotifyReady) } // Only systemd listens.
 			return server.Run(ctx, c)
 		})
 	f := cmd.Flags()
@@ -36,8 +44,45 @@ func (s *session) serve() *cobra.Command {
 	f.StringVar(&c.Listen, "listen", ":7443", "the `address` to listen on")
 	f.StringSliceVar(&c.Advertise, "advertise", nil, "a `name or address` by which agents reach the server (default those it listens on)")
 	f.StringVar(&src.FeedDir, "feed-dir", "", "the one `directory` that feed groups may read files from (default DATA/feeds)")
-	f.StringVar(&db, "db", "", "")
-	f.Lookup("db").Hidden = true
+	f.StringVar(&c.DB, "db", "", "the postgres:// `URL` of a database that replicas share (default $SLUICE_DB, or else a file in DATA)")
+	f.StringVar(&c.Peer, "replica-address", "", "the `host:port` by which other replicas reach this one (default those it listens on)")
+	f.StringVar(&c.Restore, "restore", "", "fill the empty database from this backup `file` first")
+	f.StringVar(&c.Certificate, "tls-cert", "", "a `file` with your own certificate chain, for clients other than sluice")
+	f.StringVar(&c.Key, "tls-key", "", "the `file` with that certificate's key")
 	src.flags(cmd)
 	return cmd
+}
+
+func (s *session) backup() *cobra.Command {
+	return s.command("backup FILE", `Save all that a server needs to take this one's place; "-" is standard output`, "sluice backup sluice.backup", 1, 1,
+		func(ctx context.Context, args []string) error {
+			path := args[0]
+			if out, ok := s.stdout.(*os.File); path == "-" && (s.json || ok && term.IsTerminal(int(out.Fd()))) {
+				return usage("a backup goes to standard output only through a pipe, and without --json; name a file")
+			}
+			if info, err := os.Stat(path); path != "-" && err == nil && !info.Mode().IsRegular() {
+				return fmt.Errorf(`%s is not a regular file; name a file, or "-" for standard output`, path)
+			}
+			client, err := s.client()
+			if err != nil {
+				return err
+			}
+			defer client.Close()
+			backup, err := api.Open(ctx, client, http.MethodPost, api.BackupRoute, api.Nothing{})
+			if err != nil {
+				return err
+			}
+			defer func() { _ = backup.Close() }()
+			copyWhole := func(w io.Writer) error { return store.Unpack(io.Discard, io.TeeReader(backup, w)) }
+			if path == "-" {
+				return copyWhole(s.stdout)
+			}
+			// An earlier backup is replaced only by one that could be read to its end.
+			if err := disk.Replace(path, copyWhole); err != nil {
+				return fmt.Errorf("the backup was not saved as %s: %w", path, err)
+			}
+			return report(s, struct {
+				File string `json:"file"`
+			}{path}, func() { s.printf("Wrote %s. It holds the key of the server's authority: keep it secret.", path) })
+		})
 }

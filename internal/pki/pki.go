@@ -67,7 +67,8 @@ func encode(kind string, der []byte) []byte {
 func (a Authority) Pin() string { return Hash(string(a.Certificate)) }
 
 // ServerConfig returns TLS settings with a certificate for the given names and addresses, which renews itself.
-func (a Authority) ServerConfig(hosts []string) (*tls.Config, error) {
+// If there is an operator's own certificate, that goes to every client that does not ask for ServerName.
+func (a Authority) ServerConfig(hosts []string, own *Files) (*tls.Config, error) {
 	ca, err := tls.X509KeyPair(a.Certificate, a.Key)
 	if err != nil {
 		return nil, fmt.Errorf("reading the certificate authority: %w", err)
@@ -85,7 +86,10 @@ func (a Authority) ServerConfig(hosts []string) (*tls.Config, error) {
 	}
 	var mu sync.Mutex
 	var current *tls.Certificate
-	return &tls.Config{MinVersion: tls.VersionTLS13, GetCertificate: func(*tls.ClientHelloInfo) (*tls.Certificate, error) {
+	return &tls.Config{MinVersion: tls.VersionTLS13, GetCertificate: func(hello *tls.ClientHelloInfo) (*tls.Certificate, error) {
+		if own != nil && hello.ServerName != ServerName {
+			return own.Current(), nil
+		}
 		mu.Lock()
 		defer mu.Unlock()
 		if current == nil || time.Until(current.Leaf.NotAfter) < serverLife/3 {

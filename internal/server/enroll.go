@@ -25,8 +25,12 @@ func (s *server) invite(ctx context.Context, name string, request api.Invitation
 		return api.Token{}, alreadyEnrolled(name)
 	}
 	token := api.JoinToken{Servers: s.reach.servers, Pin: s.authority.Pin(), Secret: pki.NewSecret()}
-	invitation := store.Invitation{Device: name, Expires: time.Now().Add(request.TTL).UTC(), Replaces: request.Replace}
-	err := s.store.Write(ctx, func(tx *store.Tx) { tx.PutInvitation(token.Secret, invitation) })
+	invitation := store.Invitation{Hash: pki.Hash(token.Secret), Device: name, Expires: time.Now().Add(request.TTL).UTC(), Replaces: request.Replace, Uses: 1}
+	_, err := s.commit(ctx, func(d *draft) error {
+		d.events = []api.Event{{Author: caller(ctx), Action: api.Invited, Subject: name, Message: describeInvitation(invitation).Name}}
+		d.writes = append(d.writes, func(tx *store.Tx) { tx.PutInvitation(invitation) })
+		return nil
+	})
 	return api.Token{Device: name, Token: token.String(), Expires: invitation.Expires}, err
 }
 
@@ -39,34 +43,37 @@ const (
 )
 
 func (s *server) join(ctx context.Context, request api.Join) (api.Joined, error) {
-	invitation, err := s.store.Invitation(ctx, request.Secret)
+	invitation, err := s.store.Invitation(ctx, pki.Hash(request.Secret))
 	if errors.Is(err, store.ErrNotFound) || len(request.Credential) < minCredential {
 		err = refuse(http.StatusUnauthorized, "the server does not know this join token; %s", getAnother)
 	}
 	if err != nil {
 		return api.Joined{}, err
 	}
+	hash := pki.Hash(request.Credential)
 	_, err = s.commit(ctx, func(d *draft) (err error) {
+		if holder, err := s.store.Credential(ctx, hash); err == nil && holder.Role == api.AgentRole {
+			invitation.Device = holder.Name
+			return errRepeated
+		}
 		// It is read again under the lock, which is what makes it single-use.
-		switch invitation, err = s.store.Invitation(ctx, request.Secret); {
+		switch invitation, err = s.store.Invitation(ctx, pki.Hash(request.Secret)); {
 		case err != nil:
 			return err
-		case invitation.UsedBy == pki.Hash(request.Credential):
-			return errRepeated
-		case invitation.UsedBy != "":
+		case invitation.Used >= invitation.Uses:
 			return refuse(http.StatusUnauthorized, "this join token has been used already; %s", getAnother)
 		case time.Now().After(invitation.Expires):
 			return refuse(http.StatusUnauthorized, "this join token expired at %s; %s", invitation.Expires.UTC().Format(time.RFC3339), getAnother)
 		case d.fleet.Devices[invitation.Device].Enrolled && !invitation.Replaces:
 			return alreadyEnrolled(invitation.Device)
 		}
-		invitation.UsedBy = pki.Hash(request.Credential)
+		invitation.Used++
 		d.fleet.Enroll(invitation.Device)
-		delete(d.contacts, invitation.Device) // This ends the feeds of a machine that is being replaced.
+		d.contacts[invitation.Device] = contact{credential: hash} // This ends the feeds of a machine that is being replaced.
 		d.advance, d.events = true, []api.Event{{Author: invitation.Device, Action: api.Enrolled, Subject: invitation.Device}}
 		d.writes = append(d.writes, func(tx *store.Tx) {
-			tx.PutInvitation(request.Secret, invitation)
-			tx.Grant(store.Agent, invitation.Device, request.Credential)
+			tx.PutInvitation(invitation)
+			tx.Grant(store.Credential{Hash: hash, Name: invitation.Device, Role: api.AgentRole, Created: time.Now()})
 		})
 		return nil
 	})

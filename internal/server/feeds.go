@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"reflect"
@@ -27,12 +28,28 @@ func (d *draft) hear(name string, report api.Report) {
 	d.fleet.Locate(name, report.Addresses)
 }
 
+// submitFor is submit for an agent, unless its device was replaced or retired after its credential was checked.
+func (s *server) submitFor(ctx context.Context, apply func(*draft)) error {
+	agent := credential(ctx)
+	return s.submit(ctx, func(d *draft) {
+		if d.fleet.Devices[agent.Name].Enrolled && cmp.Or(d.contacts[agent.Name].credential, agent.Hash) == agent.Hash {
+			apply(d)
+		}
+	})
+}
+
 // report takes a confirmation or a failure.
 func (s *server) report(ctx context.Context, report api.Report) (api.Nothing, error) {
 	name := caller(ctx)
-	return api.Nothing{}, s.submit(ctx, func(d *draft) {
+	return api.Nothing{}, s.submitFor(ctx, func(d *draft) {
 		d.hear(name, report)
 		d.fleet.Confirm(name, report.Serial, report.Program)
+		// Across a restore, an agent can finish taking a program whose serial has since been used again.
+		device := d.fleet.Devices[name]
+		if latest, ok := device.Latest(); ok && device.Online && report.Serial >= latest.Serial && report.Serial != device.Confirmed {
+			d.fleet.Connect(name, report.Serial, report.Program)
+			d.advance = true
+		}
 	})
 }
 
@@ -52,8 +69,8 @@ func (s *server) programFeed(ctx context.Context, hello api.Report, out stream[a
 			}
 		})
 	}()
-	err := s.submit(ctx, func(d *draft) {
-		d.contacts[name], d.advance = contact{session: session}, true
+	err := s.submitFor(ctx, func(d *draft) {
+		d.contacts[name], d.advance = contact{session: session, credential: credential(ctx).Hash}, true
 		d.hear(name, hello)
 		d.fleet.Connect(name, hello.Serial, hello.Program)
 	})
@@ -89,7 +106,7 @@ func (s *server) setFeed(ctx context.Context, holdings api.Holdings, out stream[
 	err := out.open()
 	for err == nil {
 		st, groups := s.current.Load(), s.groups.Groups()
-		if st.contacts[name].session != session {
+		if c := st.contacts[name]; c.session != session || c.credential != credential(ctx).Hash {
 			return nil
 		}
 		if updates := feed.updates(st, name, groups); updates != nil {
@@ -141,6 +158,10 @@ func (f *setFeed) updates(st *state, device string, groups *resolve.Groups) (upd
 	for _, name := range f.needed {
 		versions := groups.Versions(name)
 		if len(versions) == 0 {
+			continue
+		}
+		// Members from a backup may be older than the device's own, which stand until the source has answered again.
+		if was, held := f.sent[name]; held && !was.known && was.Checksum != "" && groups.ByName[name].Refreshed.Before(st.ledger.Restored) {
 			continue
 		}
 		now := sentSet{Version: versions[0], known: true}

@@ -6,8 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"strings"
-	"time"
 
 	"sluice/internal/api"
 	"sluice/internal/policy"
@@ -28,7 +26,19 @@ func refusal(err error) *api.Error {
 	if problems, ok := errors.AsType[policy.Problems](err); ok {
 		return &api.Error{Status: http.StatusUnprocessableEntity, Detail: "the policy is refused", Problems: problems}
 	}
+	if errors.Is(err, store.ErrDeposed) {
+		return &api.Error{Status: http.StatusServiceUnavailable, Detail: store.ErrDeposed.Error() + ", so nothing was done; try again"}
+	}
 	return &api.Error{Status: http.StatusInternalServerError, Detail: err.Error()}
+}
+
+// refusalIn is refusal for a request that may have failed only because the term ended under it.
+// Status 503 always means that nothing was done, so that a client can try another replica.
+func refusalIn(ctx context.Context, err error) *api.Error {
+	if errors.Is(context.Cause(ctx), store.ErrDeposed) && !errors.Is(err, store.ErrUnsure) {
+		err = store.ErrDeposed
+	}
+	return refusal(err)
 }
 
 func answer[T any](w http.ResponseWriter, status int, v T) {
@@ -37,74 +47,47 @@ func answer[T any](w http.ResponseWriter, status int, v T) {
 	_ = json.NewEncoder(w).Encode(v) // The client is gone.
 }
 
-func fail(w http.ResponseWriter, err error) { answer(w, refusal(err).Status, refusal(err)) }
-
-type callerKey struct{}
-
-// caller returns the name of the operator or the device that made a request.
-func caller(ctx context.Context) string {
-	name, _ := ctx.Value(callerKey{}).(string)
-	return name
+func fail(w http.ResponseWriter, err error) {
+	status := refusal(err).Status
+	if status == http.StatusTooManyRequests || status == http.StatusServiceUnavailable {
+		w.Header().Set("Retry-After", "1")
+	}
+	answer(w, status, refusal(err))
 }
 
-// require lets only requests with a credential of one kind through.
-func (s *server) require(kind store.Kind, next http.Handler) http.Handler {
-	remedy := map[store.Kind]string{
-		store.Admin: "use the admin.json that this server wrote",
-		store.Agent: `enrol this machine again, with a token from "sluice enroll DEVICE --replace"`,
-	}[kind]
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		name, err := s.store.Holder(r.Context(), kind, strings.TrimPrefix(r.Header.Get("Authorization"), "Bearer "))
-		if errors.Is(err, store.ErrNotFound) {
-			err = refuse(http.StatusUnauthorized, "the server does not accept this token; %s", remedy)
-		}
-		if err != nil {
-			fail(w, err)
-			return
-		}
-		next.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callerKey{}, name)))
-	})
-}
-
-// Agents' requests are small, and one route takes them from anyone.
-const (
-	maxAgentBytes = 1 << 20
-	agentPatience = time.Minute
-)
-
-func read[In any](w http.ResponseWriter, r *http.Request) (in In, err error) {
-	control := http.NewResponseController(w)
-	if err = control.SetReadDeadline(time.Now().Add(agentPatience)); err == nil {
-		err = json.NewDecoder(http.MaxBytesReader(w, r.Body, maxAgentBytes)).Decode(&in)
+func read[In any](r *http.Request) (in In, err error) {
+	err = json.NewDecoder(r.Body).Decode(&in)
+	if large, ok := errors.AsType[*http.MaxBytesError](err); ok {
+		return in, tooLarge(large.Limit)
 	}
 	if err != nil {
 		return in, refuse(http.StatusBadRequest, "the request cannot be read: %v", err)
 	}
-	return in, control.SetReadDeadline(time.Time{})
+	return in, nil
 }
 
 // exchange serves one of the agent's requests. Unlike operators' routes these ignore fields that they
 // do not know, so that agents can be upgraded before the server.
-func exchange[In, Out any](handle func(context.Context, In) (Out, error)) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+func exchange[In, Out any](handle func(context.Context, In) (Out, error)) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
 		var out Out
-		in, err := read[In](w, r)
+		in, err := read[In](r)
 		if err == nil {
 			out, err = handle(r.Context(), in)
 		}
 		if err != nil {
-			fail(w, err)
+			fail(w, refusalIn(r.Context(), err))
 			return
 		}
 		answer(w, http.StatusOK, out)
-	})
+	}
 }
 
 // feed serves a stream of JSON lines.
-func feed[In, Message any](serve func(context.Context, In, stream[Message]) error) http.Handler {
-	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+func feed[In, Message any](serve func(context.Context, In, stream[Message]) error) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
 		control, opened := http.NewResponseController(w), false
-		in, err := read[In](w, r)
+		in, err := read[In](r)
 		if err == nil {
 			err = serve(r.Context(), in, stream[Message]{
 				open: func() error {
@@ -116,7 +99,7 @@ func feed[In, Message any](serve func(context.Context, In, stream[Message]) erro
 			})
 		}
 		if err != nil && !opened {
-			fail(w, err)
+			fail(w, refusalIn(r.Context(), err))
 		}
-	})
+	}
 }

@@ -9,8 +9,11 @@ import (
 	"strconv"
 	"strings"
 
+	"sluice/internal/api"
 	"sluice/internal/machine"
 	"sluice/internal/packet"
+	"sluice/internal/pki"
+	"sluice/internal/store"
 )
 
 // reachability is where the server can be reached.
@@ -19,6 +22,52 @@ type reachability struct {
 	servers []string
 	// addresses is what every device lets them through to.
 	addresses []netip.AddrPort
+	// replicas has the best of each replica's servers.
+	replicas []string
+}
+
+// reachOf puts the replicas together. The addresses are the same whichever of them is asking, and so are the programs.
+func reachOf(self store.Replica, replicas []store.Replica) (r reachability) {
+	add := func(list []string, more ...string) []string {
+		for _, server := range more {
+			if !slices.Contains(list, server) {
+				list = append(list, server)
+			}
+		}
+		return list
+	}
+	for _, replica := range append([]store.Replica{self}, replicas...) {
+		r.servers, r.replicas = add(r.servers, replica.Servers...), add(r.replicas, replica.Servers[0])
+		r.addresses = append(r.addresses, replica.Addresses...)
+	}
+	r.addresses = slices.Compact(slices.SortedFunc(slices.Values(r.addresses), netip.AddrPort.Compare))
+	return r
+}
+
+// context returns what a client needs in order to use a token.
+func (r reachability) context(authority pki.Authority, token string) api.Context {
+	c := api.Context{Server: "https://" + r.replicas[0], CA: string(authority.Certificate), Token: token}
+	for _, server := range r.replicas[1:] {
+		c.Servers = append(c.Servers, "https://"+server)
+	}
+	return c
+}
+
+// findSelf works out where this replica can be reached.
+func findSelf(ctx context.Context, listening net.Addr, advertise []string, peer string) (store.Replica, error) {
+	r, err := findReachability(ctx, listening, advertise)
+	if err != nil {
+		return store.Replica{}, err
+	}
+	// What is advertised may be a balancer, which is of no use between replicas.
+	direct, err := findReachability(ctx, listening, nil)
+	if peer != "" {
+		if host, port, err := net.SplitHostPort(peer); err != nil || host == "" || port == "" {
+			return store.Replica{}, fmt.Errorf("--replica-address %s is not a host and a port; write one like 192.0.2.1:7443", peer)
+		}
+		direct.servers = []string{peer}
+	}
+	return store.Replica{Peer: direct.servers, Servers: r.servers, Addresses: r.addresses}, err
 }
 
 func findReachability(ctx context.Context, listening net.Addr, advertise []string) (r reachability, err error) {
@@ -78,14 +127,13 @@ func findReachability(ctx context.Context, listening net.Addr, advertise []strin
 	if r.servers == nil {
 		r.servers = []string{bound.String()}
 	}
-	r.addresses = slices.Compact(slices.SortedFunc(slices.Values(r.addresses), netip.AddrPort.Compare))
 	return r, nil
 }
 
-// hosts returns the names and addresses for the server's certificate, so that any HTTPS client can check it.
-func (r reachability) hosts() []string {
+// hostsOf returns the names and addresses for the server's certificate, so that any HTTPS client can check it.
+func hostsOf(servers []string) []string {
 	hosts := []string{"localhost", "127.0.0.1", "::1"}
-	for _, server := range r.servers {
+	for _, server := range servers {
 		host, _, _ := net.SplitHostPort(server) // They were joined from the two.
 		hosts = append(hosts, host)
 	}

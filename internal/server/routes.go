@@ -1,8 +1,8 @@
 package server
 
 import (
+	"cmp"
 	"context"
-	"net/http"
 	"path"
 	"reflect"
 	"strings"
@@ -11,11 +11,7 @@ import (
 	"github.com/danielgtaylor/huma/v2/adapters/humago"
 
 	"sluice/internal/api"
-	"sluice/internal/store"
 )
-
-// maxPolicyBytes bounds an operator's request.
-const maxPolicyBytes = 64 << 20
 
 type body[T any] struct{ Body T }
 
@@ -23,9 +19,11 @@ type named struct {
 	Name string `path:"name"`
 }
 
-func (s *server) routes() http.Handler {
-	operators := http.NewServeMux()
-	a := humago.New(operators, openAPI())
+// routes returns those that the issuer answers. doors says who may use each.
+func (s *server) routes() *router {
+	routes := &router{guard: s.guard}
+	a := humago.New(routes, openAPI())
+	s.tokenRoutes(a)
 	route(a, "POST /v1/plan", "Show what a policy would change", func(ctx context.Context, in *body[api.Proposal]) (api.Plan, error) {
 		return s.plan(ctx, in.Body)
 	})
@@ -70,14 +68,13 @@ func (s *server) routes() http.Handler {
 		return s.acceptGroup(ctx, in.Name)
 	})
 
-	// Whatever is not listed here needs an operator's token.
-	mux := http.NewServeMux()
-	mux.Handle("/", s.require(store.Admin, operators))
-	mux.Handle("POST "+api.JoinRoute, exchange(s.join))
-	mux.Handle("POST "+api.ReportRoute, s.require(store.Agent, exchange(s.report)))
-	mux.Handle("POST "+api.ProgramsRoute, s.require(store.Agent, feed(s.programFeed)))
-	mux.Handle("POST "+api.SetsRoute, s.require(store.Agent, feed(s.setFeed)))
-	return mux
+	routes.HandleFunc("POST "+api.BackupRoute, s.backup)
+
+	routes.HandleFunc("POST "+api.JoinRoute, exchange(s.join))
+	routes.HandleFunc("POST "+api.ReportRoute, exchange(s.report))
+	routes.HandleFunc("POST "+api.ProgramsRoute, feed(s.programFeed))
+	routes.HandleFunc("POST "+api.SetsRoute, feed(s.setFeed))
+	return routes
 }
 
 func openAPI() huma.Config {
@@ -99,12 +96,12 @@ func route[In, Out any](a huma.API, pattern, summary string, handle func(context
 	method, route, _ := strings.Cut(pattern, " ")
 	operation := huma.Operation{
 		OperationID: huma.GenerateOperationID(method, route, new(Out)), Method: method, Path: route, Summary: summary,
-		MaxBodyBytes: maxPolicyBytes, BodyReadTimeout: -1,
+		MaxBodyBytes: cmp.Or(doors[pattern].maxBody, maxSmallBytes), BodyReadTimeout: -1,
 	}
 	huma.Register(a, operation, func(ctx context.Context, in *In) (*body[Out], error) {
 		out, err := handle(ctx, in)
 		if err != nil {
-			return nil, refusal(err)
+			return nil, refusalIn(ctx, err)
 		}
 		return &body[Out]{out}, nil
 	})

@@ -1,28 +1,17 @@
 // Package server stores revisions, rolls them out, and serves agents and operators.
 //
+// A process is a replica. One replica at a time has a term, in which it runs a server; the others relay to it.
+//
 // All state that matters is one immutable value. Every change goes through commit, which stores
 // the next value before anyone can see it; readers and feeds only ever look at a whole one.
 package server
 
 import (
 	"context"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io"
 	"log/slog"
-	"net"
-	"net/http"
-	"os"
-	"path/filepath"
 	"sync"
 	"sync/atomic"
-	"time"
 
-	"golang.org/x/sync/errgroup"
-
-	"sluice/internal/api"
-	"sluice/internal/disk"
 	"sluice/internal/live"
 	"sluice/internal/pki"
 	"sluice/internal/resolve"
@@ -30,24 +19,20 @@ import (
 	"sluice/internal/store"
 )
 
-// Config is how a server is started.
-type Config struct {
-	// Dir holds the database, admin.json and downloads.
-	Dir    string
-	Listen string
-	// Advertise lists names or addresses, with or without a port, by which agents reach the server.
-	Advertise []string
-	Sources   resolve.Config
-	Log       *slog.Logger
-}
-
-// server is a running server.
+// server issues programs for one term. It starts from the database alone, so nothing carries over from an earlier one.
 type server struct {
-	log       *slog.Logger
+	log  *slog.Logger
+	term *store.Term
+	// store refuses every write once the term is over.
 	store     *store.Store
 	authority pki.Authority
-	reach     reachability
-	groups    *resolve.Keeper
+	// reach is where any of the replicas can be reached.
+	reach   reachability
+	groups  *resolve.Keeper
+	guard   *guard
+	metrics *metrics
+	// scratch is a directory for copies of the database.
+	scratch string
 
 	current atomic.Pointer[state]
 	// writing is held from reading the current state to publishing the next. It also guards planner.
@@ -56,74 +41,17 @@ type server struct {
 	// events carries what agents report, which is committed in batches.
 	events   chan event
 	sessions atomic.Uint64
-}
-
-// Run serves until the context ends.
-func Run(ctx context.Context, c Config) (err error) {
-	lock, err := disk.Lock(c.Dir)
-	if err != nil {
-		return fmt.Errorf("%w; choose a directory of its own with --data", err)
-	}
-	defer func() { err = errors.Join(err, lock.Close()) }()
-	s := &server{log: c.Log, events: make(chan event, 4096)}
-	if s.store, err = store.Open(ctx, filepath.Join(c.Dir, "sluice.db")); err != nil {
-		return err
-	}
-	defer func() { err = errors.Join(err, s.store.Close()) }()
-
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", c.Listen)
-	if err != nil {
-		return fmt.Errorf("%w; choose another address with --listen", err)
-	}
-	defer func() { _ = listener.Close() }()
-	if s.reach, err = findReachability(ctx, listener.Addr(), c.Advertise); err != nil {
-		return err
-	}
-	if err := s.load(ctx, c); err != nil {
-		return err
-	}
-	tlsConfig, err := s.authority.ServerConfig(s.reach.hosts())
-	if err != nil {
-		return err
-	}
-	contextFile := filepath.Join(c.Dir, "admin.json")
-	if err := s.writeAdminContext(ctx, contextFile); err != nil {
-		return err
-	}
-
-	work, ctx := errgroup.WithContext(ctx)
-	web := &http.Server{
-		Handler: s.routes(), TLSConfig: tlsConfig, HTTP2: &api.Keepalive, ReadHeaderTimeout: 10 * time.Second, IdleTimeout: 2 * time.Minute,
-		BaseContext: func(net.Listener) context.Context { return ctx }, ErrorLog: slog.NewLogLogger(s.log.Handler(), slog.LevelDebug),
-	}
-	work.Go(func() error {
-		if err := web.ServeTLS(listener, "", ""); !errors.Is(err, http.ErrServerClosed) {
-			return err
-		}
-		return nil
-	})
-	work.Go(func() error {
-		s.groups.Run(ctx)
-		return nil
-	})
-	work.Go(func() error {
-		s.takeEvents(ctx)
-		return web.Close()
-	})
-	s.log.Info("serving", "listen", listener.Addr(), "context", contextFile, "revision", s.current.Load().fleet.Revision)
-	return work.Wait()
+	// backingUp is held while a backup is made.
+	backingUp sync.Mutex
 }
 
 // load picks up where the last server left off.
-func (s *server) load(ctx context.Context, c Config) (err error) {
-	if s.authority, err = s.store.Authority(ctx); err != nil {
-		return err
-	}
+func (s *server) load(ctx context.Context, sources *resolve.Resolver) error {
 	groups, err := s.store.Groups(ctx)
 	if err != nil {
 		return err
 	}
-	s.groups = resolve.NewKeeper(resolve.New(c.Sources), groups, func(g live.Group) error {
+	s.groups = resolve.NewKeeper(sources, groups, func(g live.Group) error {
 		return s.store.Write(ctx, func(tx *store.Tx) { tx.PutGroup(g) })
 	}, s.log)
 
@@ -131,8 +59,11 @@ func (s *server) load(ctx context.Context, c Config) (err error) {
 	if err != nil {
 		return err
 	}
-	s.current.Store(&state{fleet: fleet, contacts: map[string]contact{}, superseded: make(chan struct{})})
-	if fleet.Revision == 0 {
+	st := &state{fleet: fleet, contacts: map[string]contact{}, superseded: make(chan struct{})}
+	if st.ledger, err = readLedger(ctx, s.store); err != nil {
+		return err
+	}
+	if s.current.Store(st); fleet.Revision == 0 {
 		return nil
 	}
 	revision, err := s.loadRevision(ctx, fleet.Revision)
@@ -147,24 +78,10 @@ func (s *server) load(ctx context.Context, c Config) (err error) {
 	return err
 }
 
-// writeAdminContext keeps the token that the file has if that still works. So deleting the file revokes it.
-func (s *server) writeAdminContext(ctx context.Context, path string) error {
-	var admin api.Context
-	if data, err := os.ReadFile(path); err == nil {
-		_ = json.Unmarshal(data, &admin) // A damaged file is replaced.
-	}
-	_, err := s.store.Holder(ctx, store.Admin, admin.Token)
-	if errors.Is(err, store.ErrNotFound) {
-		admin.Token = pki.NewSecret()
-		err = s.store.Write(ctx, func(tx *store.Tx) { tx.Grant(store.Admin, "admin", admin.Token) })
-	}
-	if err != nil {
-		return err
-	}
-	admin.Server, admin.CA = "https://"+s.reach.servers[0], string(s.authority.Certificate)
-	return disk.Replace(path, func(w io.Writer) error {
-		encoder := json.NewEncoder(w)
-		encoder.SetIndent("", "  ")
-		return encoder.Encode(admin)
-	})
+// run does the server's own work until the context ends.
+func (s *server) run(ctx context.Context) {
+	var work sync.WaitGroup
+	work.Go(func() { s.groups.Run(ctx) })
+	work.Go(func() { s.takeEvents(ctx) })
+	work.Wait()
 }

@@ -1,7 +1,9 @@
 package server
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -22,6 +24,11 @@ type state struct {
 	revision *analyze.Revision
 	fleet    *rollout.Fleet
 	contacts map[string]contact
+	ledger   ledger
+
+	// unsettled is when the fleet ceased to be converged, or zero while it is. Like waits, it counts from this term's start at most.
+	unsettled time.Time
+	waits     map[string]wait
 
 	// steps is the rollout of the newest revision so far, and stepsBefore how many came before it.
 	steps       []api.Step
@@ -40,13 +47,19 @@ type contact struct {
 	session uint64
 	seen    time.Time
 	report  api.Report
+	// credential is the hash that the device enrolled with, if that was in this term.
+	credential string
 }
+
+// wait says since when a device has had a program to confirm, and has been holding openings back.
+type wait struct{ behind, holding time.Time }
 
 // draft is the next state while it is being made.
 type draft struct {
 	revision *analyze.Revision
 	fleet    *rollout.Fleet
 	contacts map[string]contact
+	ledger   ledger
 	// advance asks for holds to be recomputed and programs to be handed out.
 	advance bool
 	// groups, if not nil, are the new revision's live groups.
@@ -63,8 +76,11 @@ type transition struct{ before, after *state }
 func (s *server) commit(ctx context.Context, change func(*draft) error) (transition, error) {
 	s.writing.Lock()
 	defer s.writing.Unlock()
-	before := s.current.Load()
-	d := &draft{revision: before.revision, fleet: before.fleet.Clone(), contacts: maps.Clone(before.contacts)}
+	before, start := s.current.Load(), time.Now()
+	if s.term.Context().Err() != nil {
+		return transition{}, store.ErrDeposed
+	}
+	d := &draft{revision: before.revision, fleet: before.fleet.Clone(), contacts: maps.Clone(before.contacts), ledger: before.ledger}
 	if err := change(d); err != nil {
 		return transition{}, err
 	}
@@ -79,13 +95,22 @@ func (s *server) commit(ctx context.Context, change func(*draft) error) (transit
 
 	// A client that gives up must not leave a change half decided.
 	if err := s.save(context.WithoutCancel(ctx), before, d); err != nil {
-		s.log.Error("a change could not be stored, and was not made", "error", err)
+		s.metrics.failedCommits.Inc()
+		s.log.Error("a change could not be stored", "error", err)
+		if errors.Is(err, store.ErrUnsure) {
+			return transition{}, fmt.Errorf(`%w; see "sluice history" for whether it was made`, err)
+		}
 		return transition{}, fmt.Errorf("the change could not be stored, and was not made: %w", err)
 	}
-	after := &state{revision: d.revision, fleet: d.fleet, contacts: d.contacts, superseded: make(chan struct{})}
+	after := &state{revision: d.revision, fleet: d.fleet, contacts: d.contacts, ledger: d.ledger, superseded: make(chan struct{})}
 	after.noteSteps(before)
+	after.noteWaits(before, start)
 	s.current.Store(after)
 	close(before.superseded)
+	s.metrics.committed(transition{before, after}, time.Since(start))
+	for _, e := range d.events {
+		s.log.Info(string(e.Action), "by", e.Author, "subject", e.Subject, "revision", after.fleet.Revision)
+	}
 	if after.fleet.Generation != before.fleet.Generation {
 		s.log.Info("issued", "revision", after.fleet.Revision, "generation", after.fleet.Generation, "holding", after.fleet.Holding())
 	}
@@ -96,6 +121,7 @@ func (s *server) save(ctx context.Context, before *state, d *draft) error {
 	write := func(more func(*store.Tx)) error {
 		return s.store.Write(ctx, func(tx *store.Tx) {
 			tx.PutFleet(before.fleet, d.fleet)
+			d.ledger.put(tx, before.ledger)
 			for _, e := range d.events {
 				e.Time, e.Revision, e.Generation = time.Now().UTC(), d.fleet.Revision, d.fleet.Generation
 				tx.Record(e)
@@ -153,6 +179,22 @@ func (st *state) noteSteps(before *state) {
 	}
 }
 
+func (st *state) noteWaits(before *state, now time.Time) {
+	since := func(waiting bool, was time.Time) time.Time {
+		if !waiting {
+			return time.Time{}
+		}
+		return cmp.Or(was, now)
+	}
+	st.unsettled, st.waits = since(!st.fleet.Converged(), before.unsettled), map[string]wait{}
+	for name, phase := range st.phases {
+		if phase != rollout.Converged && phase != rollout.Unenrolled && phase != rollout.Unmanaged {
+			was := before.waits[name]
+			st.waits[name] = wait{since(phase != rollout.Holding, was.behind), since(st.fleet.Devices[name].HeldFor != nil, was.holding)}
+		}
+	}
+}
+
 // settleTime is how long confirmations are gathered while others are still to come. On a healthy
 // fleet they all arrive within it, so holds are lifted in one generation and not one by one.
 const settleTime = time.Second
@@ -165,6 +207,8 @@ type event struct {
 
 // submit commits an event along with any others that are waiting.
 func (s *server) submit(ctx context.Context, apply func(*draft)) error {
+	ctx, release := s.term.Bound(ctx)
+	defer release()
 	e := event{apply, make(chan error, 1)}
 	select {
 	case s.events <- e:

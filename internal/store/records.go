@@ -40,7 +40,7 @@ func (s *Store) Revision(ctx context.Context, revision int) (files []policy.File
 
 // Record adds to the history.
 func (t *Tx) Record(e api.Event) {
-	t.exec(`INSERT INTO history SELECT COALESCE(MAX(position), 0) + 1, $1 FROM history`, encode(e))
+	t.exec(`INSERT INTO history SELECT COALESCE(MAX(position), 0) + 1, CAST($1 AS TEXT) FROM history`, encode(e))
 }
 
 // History returns every event, oldest first.
@@ -80,4 +80,15 @@ func (s *Store) Groups(ctx context.Context) (map[string]live.Group, error) {
 		groups[name] = g
 		return err
 	})
+}
+
+// PutDocument stores a JSON document under a name. The document carries the version of its own format.
+func (t *Tx) PutDocument(name string, text []byte) {
+	t.exec(`INSERT INTO documents VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET body = excluded.body`, name, string(text))
+}
+
+// Document returns what PutDocument stored.
+func (s *Store) Document(ctx context.Context, name string) (text []byte, err error) {
+	err = s.db.QueryRowContext(ctx, `SELECT body FROM documents WHERE name = $1`, name).Scan(&text)
+	return text, err
 }
