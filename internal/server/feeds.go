@@ -12,6 +12,7 @@ import (
 	"sluice/internal/live"
 	"sluice/internal/resolve"
 	"sluice/internal/rollout"
+	"sluice/internal/store"
 )
 
 // stream is the sending end of a feed.
@@ -28,11 +29,16 @@ func (d *draft) hear(name string, report api.Report) {
 	d.fleet.Locate(name, report.Addresses)
 }
 
-// submitFor is submit for an agent, unless its device was replaced or retired after its credential was checked.
+// stands reports whether an agent's device has been neither replaced nor retired since its credential was checked.
+func stands(agent store.Credential, fleet *rollout.Fleet, contacts map[string]contact) bool {
+	return fleet.Devices[agent.Name].Enrolled && cmp.Or(contacts[agent.Name].credential, agent.Hash) == agent.Hash
+}
+
+// submitFor is submit for an agent whose credential still stands.
 func (s *server) submitFor(ctx context.Context, apply func(*draft)) error {
 	agent := credential(ctx)
 	return s.submit(ctx, func(d *draft) {
-		if d.fleet.Devices[agent.Name].Enrolled && cmp.Or(d.contacts[agent.Name].credential, agent.Hash) == agent.Hash {
+		if stands(agent, d.fleet, d.contacts) {
 			apply(d)
 		}
 	})
@@ -106,7 +112,7 @@ func (s *server) setFeed(ctx context.Context, holdings api.Holdings, out stream[
 	err := out.open()
 	for err == nil {
 		st, groups := s.current.Load(), s.groups.Groups()
-		if c := st.contacts[name]; c.session != session || c.credential != credential(ctx).Hash {
+		if st.contacts[name].session != session || !stands(credential(ctx), st.fleet, st.contacts) {
 			return nil
 		}
 		if updates := feed.updates(st, name, groups); updates != nil {

@@ -43,9 +43,12 @@ func (r *replica) relayTo(ctx context.Context, peer []string) (stop func()) {
 	}
 	term, end := context.WithCancel(ctx)
 	r.take(&duty{serve: func(w http.ResponseWriter, req *http.Request) bool {
-		// A request is relayed once at most. This one waits, in case this replica is about to take over.
-		if _, relayed := r.guard.relayedFor(req); relayed || term.Err() != nil {
+		if term.Err() != nil {
 			return false
+		}
+		if _, relayed := r.guard.relayedFor(req); relayed { // Once is the most.
+			fail(w, errNoIssuer)
+			return true
 		}
 		ctx, cancel := context.WithCancel(req.Context())
 		defer cancel()

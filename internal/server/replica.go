@@ -171,7 +171,8 @@ func (r *replica) run(ctx context.Context) error {
 func (r *replica) standBy(ctx context.Context, last string) (*store.Term, []store.Replica, error) {
 	var seen store.Lease
 	var since time.Time
-	relaying, stop := "", func() {}
+	var relaying []string
+	stop := func() {}
 	defer func() { stop() }()
 	for failure := ""; ctx.Err() == nil; sleep(ctx, watchInterval) {
 		lease, replicas, err := r.look(ctx)
@@ -192,7 +193,7 @@ func (r *replica) standBy(ctx context.Context, last string) (*store.Term, []stor
 		case err != nil:
 		case !r.store.Shared() || lease.Term == "" || lease.Term == last || time.Since(since) > leaseTime:
 			stop()
-			relaying, stop = "", func() {}
+			relaying, stop = nil, func() {}
 			holder := store.Holder{Peer: r.self.Peer}
 			for _, other := range replicas {
 				holder.Knows = append(holder.Knows, other.Name())
@@ -201,9 +202,9 @@ func (r *replica) standBy(ctx context.Context, last string) (*store.Term, []stor
 			if term, err = r.store.Claim(ctx, lease, holder); err == nil {
 				return term, replicas, nil
 			}
-		case lease.Term != relaying && slices.Contains(lease.Knows, r.self.Name()):
+		case !slices.Equal(lease.Peer, relaying) && slices.Contains(lease.Knows, r.self.Name()):
 			stop()
-			relaying, stop = lease.Term, r.relayTo(ctx, lease.Peer)
+			relaying, stop = lease.Peer, r.relayTo(ctx, lease.Peer)
 		}
 		switch {
 		case err == nil || errors.Is(err, store.ErrDeposed):
