@@ -12,7 +12,16 @@ import (
 
 // cause finds the line that is to blame for a shift in a cell, and says what it did.
 func (c *comparer) cause(s *shift, cell reach.Cell, d *policy.Device) (policy.Pos, string) {
+	old := c.before.Policy.Devices[d.Name]
 	switch {
+	case old.Adopted != d.Adopted && s.allowance:
+		return d.Pos, "the device at " + d.Pos.Short() + ", which is now " + map[bool]string{true: "adopted", false: "enforcing"}[d.Adopted] + s.decidingIfAny()
+	case s.now != nil && s.now.What != "" && (!s.nowKept || s.allowance):
+		return s.now.Pos, cite(s.now)
+	case s.was != nil && s.was.What != "" && (!s.wasKept || s.allowance):
+		return s.was.Pos, "the end of " + cite(s.was) + " of the old policy" + s.decidingIfAny()
+	case s.allowance && d.Adopted:
+		return d.Pos, "the ports of the modules of the device at " + d.Pos.Short() + s.decidingIfAny()
 	case s.allowance:
 		far := cell.Src
 		if far.Own {
@@ -24,7 +33,6 @@ func (c *comparer) cause(s *shift, cell reach.Cell, d *policy.Device) (policy.Po
 	case c.before == c.after:
 		return d.Pos, "a change to the device at " + d.Pos.Short()
 	}
-	old := c.before.Policy.Devices[d.Name]
 	if s.stage == program.Filter && cell.Forwarded() && forwardingWords(old) != forwardingWords(d) {
 		return d.Pos, "the device at " + d.Pos.Short() + ", which now " + forwardingWords(d)
 	}
@@ -64,6 +72,14 @@ func (s *shift) deciding() string {
 		return "; no nat entry matches"
 	}
 	return "; no rule or policy matches"
+}
+
+// decidingIfAny is deciding, but says nothing of flows that pass ahead of all rules.
+func (s *shift) decidingIfAny() string {
+	if s.allowance && s.now == nil && !s.after.Refuses() {
+		return ""
+	}
+	return s.deciding()
 }
 
 // blame is a cause that holds for a whole shift. It has no text if the cause depends on the cell.

@@ -5,6 +5,7 @@ package analyze
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"sluice/internal/compile"
 	"sluice/internal/live"
@@ -13,7 +14,9 @@ import (
 
 // Revision is a policy with each device's program.
 type Revision struct {
-	Files   []policy.File
+	Files []policy.File
+	// Stored is what the revision has besides its text.
+	Stored  policy.Stored
 	Policy  *policy.Policy
 	Devices map[string]*compile.Compiled
 	// Server is where agents reach the server, if there is one.
@@ -22,24 +25,25 @@ type Revision struct {
 
 // Load parses and compiles a policy without running its tests. Its error is a policy.Problems.
 func Load(files []policy.File, server []netip.AddrPort) (*Revision, error) {
-	p, err := policy.Parse(files)
+	return LoadWith(files, policy.Stored{}, server)
+}
+
+// LoadWith is Load for a revision that has stored settings.
+func LoadWith(files []policy.File, stored policy.Stored, server []netip.AddrPort) (*Revision, error) {
+	p, err := policy.ParseWith(files, stored)
 	if err != nil {
 		return nil, err
 	}
-	return &Revision{files, p, compile.New(p, server).Fleet(), server}, nil
+	if !slices.ContainsFunc(p.Stored, (*policy.Setting).Unusable) {
+		stored.Had = nil // Only a degraded module has a use for it.
+	}
+	return &Revision{files, stored, p, compile.New(p, server).Fleet(), server}, nil
 }
 
 // Check is the gate that a policy must pass before it is stored or applied: it is valid, and its tests hold.
 // Its error is a policy.Problems.
 func Check(files []policy.File, server []netip.AddrPort) (*Revision, error) {
-	r, err := Load(files, server)
-	if err != nil {
-		return nil, err
-	}
-	if failures := r.runTests(); len(failures) > 0 {
-		return nil, failures.Sorted()
-	}
-	return r, nil
+	return Revise(nil, files, nil, server)
 }
 
 // Unresolved returns the error that refuses a revision whose new live groups could not be resolved.

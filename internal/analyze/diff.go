@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"reflect"
 	"slices"
 
 	"sluice/internal/compile"
@@ -27,6 +28,10 @@ type Diff struct {
 	Removed []string `json:"removed_devices"`
 	// Groups are the live groups whose definition changes, which no list of flows can show.
 	Groups []string `json:"changed_live_groups"`
+	// Ports are the modules' ports that move, or that others may reach.
+	Ports []PortChange `json:"changed_ports"`
+	// Bridges are the devices on which other interfaces count as container bridges, which no list of flows shows.
+	Bridges []string `json:"changed_bridges"`
 	// Incomplete says that the flows were too costly to list, so the three lists of them are empty.
 	Incomplete bool `json:"incomplete,omitempty"`
 }
@@ -66,7 +71,7 @@ func Compare(before, after *Revision) Diff {
 	if before == nil {
 		return Diff{Added: slices.Sorted(maps.Keys(after.Devices))}
 	}
-	var diff Diff
+	diff := Diff{Ports: portChanges(before.Policy, after.Policy)}
 	for _, m := range compile.Moves(before.Policy, after.Policy) {
 		diff.Moves = append(diff.Moves, DescribeMove(m))
 	}
@@ -75,6 +80,9 @@ func Compare(before, after *Revision) Diff {
 			diff.Added = append(diff.Added, d.Name)
 		} else if old.Program.Hash() != after.Devices[d.Name].Program.Hash() {
 			diff.Changed = append(diff.Changed, d.Name)
+			if !reflect.DeepEqual(old.Program.Builtins.Bridges, after.Devices[d.Name].Program.Builtins.Bridges) {
+				diff.Bridges = append(diff.Bridges, d.Name)
+			}
 		}
 	}
 	for _, d := range policy.Sorted(before.Policy.Devices) {
@@ -132,7 +140,7 @@ func withNamesOf(after, before *Revision) *Revision {
 	if len(renamed) == 0 {
 		return before
 	}
-	p, err := policy.Parse(before.Files) // A copy that nobody else holds.
+	p, err := policy.ParseWith(before.Files, before.Stored) // A copy that nobody else holds.
 	if err != nil {
 		panic(err)
 	}
@@ -140,7 +148,7 @@ func withNamesOf(after, before *Revision) *Revision {
 		p.Groups[name], p.Groups[old].Name = p.Groups[old], name
 		delete(p.Groups, old)
 	}
-	return &Revision{before.Files, p, compile.New(p, before.Server).Fleet(), before.Server}
+	return &Revision{before.Files, before.Stored, p, compile.New(p, before.Server).Fleet(), before.Server}
 }
 
 // withoutStrays drops a device's stray changes where their cause is listed anyway.

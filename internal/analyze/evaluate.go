@@ -28,6 +28,8 @@ type Decision struct {
 	Origin *policy.Origin
 	Reason string
 	Limit  *packet.Limit
+	// Spared is what would be done with the flow if the device were not adopted, where that differs.
+	Spared packet.Verb
 	// Groups are the live groups whose membership could have changed the decision.
 	Groups []string
 }
@@ -113,8 +115,30 @@ func (e *Evaluator) matches(d *Decision, src, dst side, source, dest policy.End)
 	return srcMet && dstMet
 }
 
-// Filter decides a flow as it is after DNAT.
+// Filter decides a flow as it is after DNAT. See program.Judge.Follow for how to give a container's.
 func (e *Evaluator) Filter(f packet.Flow) Decision {
+	d := e.enforcing(f)
+	if e.Device.Adopted && d.Action.Refuses() && (f.Out != "" || !packet.AnyContains(e.Device.ModulePorts(), f.Header)) {
+		d.Action, d.Limit, d.Spared = packet.Pass, nil, d.Action.Verb
+	}
+	return d
+}
+
+// enforcing is Filter for a device that is taken as enforcing.
+func (e *Evaluator) enforcing(f packet.Flow) Decision {
+	switch from, to := e.Device.IsBridge(f.In), e.Device.IsBridge(f.Out); {
+	case from && (to || f.Out == "") || to && f.In == "":
+		return Decision{Action: packet.Pass, Reason: "traffic among containers, and with their machine, is left to the runtime"}
+	case to:
+		return Decision{Action: packet.Deny, Reason: "only connections to a published port enter a container"}
+	case from:
+		f.In = ""
+		d := e.enforcing(f)
+		if d.Action.Refuses() {
+			d.Action = packet.Deny
+		}
+		return d
+	}
 	if reason := e.builtin(f); reason != "" {
 		return Decision{Action: packet.Pass, Reason: "built in: " + reason}
 	}
@@ -169,7 +193,7 @@ func (e *Evaluator) builtin(f packet.Flow) string {
 
 // DNAT decides how an arriving flow is translated. Of its Out, only whether it is empty matters.
 func (e *Evaluator) DNAT(f packet.Flow) Decision {
-	if f.In == "" {
+	if f.In == "" || e.Device.IsBridge(f.In) {
 		return Decision{Action: packet.Pass}
 	}
 	dst := e.side("", f.Dst)
@@ -181,7 +205,7 @@ func (e *Evaluator) DNAT(f packet.Flow) Decision {
 
 // SNAT decides how a leaving flow is translated.
 func (e *Evaluator) SNAT(f packet.Flow) Decision {
-	if f.Out == "" {
+	if f.Out == "" || e.Device.IsBridge(f.In) || e.Device.IsBridge(f.Out) {
 		return Decision{Action: packet.Pass}
 	}
 	return e.translate(f, e.side(f.Out, f.Dst), func(n *policy.NAT) []*policy.Translation { return n.Out })

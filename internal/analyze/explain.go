@@ -225,14 +225,18 @@ func (x explainer) zoneNames(iface string, a netip.Addr) (names []string) {
 }
 
 func (d Decision) why() string {
-	if d.Origin == nil {
-		return d.Reason
+	why := d.Reason
+	if d.Origin != nil {
+		why = cite(d.Origin)
 	}
-	return cite(d.Origin)
+	if d.Spared != "" {
+		return fmt.Sprintf("the device is adopted, so its own firewall decides; enforcing would %s the flow (%s)", d.Spared, why)
+	}
+	return why
 }
 
 // cite names an entry and its place.
 func cite(o *policy.Origin) string {
 	kind := map[string]string{"rules": "the rule", "policies": "the policy", "nat": "the nat entry", "management": "management"}[o.Section]
-	return kind + " at " + o.Short()
+	return cmp.Or(o.What, kind) + " at " + o.Short()
 }

@@ -44,10 +44,10 @@ func (p paths) crossings(src, dst *policy.Zone, flows flowset.Set, named policy.
 			}
 		}
 		at := func(end flowset.Field) flowset.Set {
-			if d.Addresses.IsZero() {
+			if d.Bounds.IsZero() {
 				return flows
 			}
-			return p.And(flows, p.Addrs(end, d.Addresses))
+			return p.And(flows, p.Addrs(end, d.Bounds))
 		}
 		near := named != nil || d.Anchor(src) != nil || d.Anchor(dst) != nil
 		isHost := d.Class == policy.Host
@@ -60,11 +60,11 @@ func (p paths) crossings(src, dst *policy.Zone, flows flowset.Set, named policy.
 			if d.Forwards() && (named != nil || near && d.FiltersForwarded()) {
 				add(homes(d, src), homes(d, dst), p.Minus(flows, p.Or(p.Addrs(flowset.Src, d.Addresses), p.Addrs(flowset.Dst, d.Addresses))))
 			}
-			if isHost && d.Addresses.Overlaps(srcAddrs) {
-				add(itself, homes(d, dst), p.Minus(at(flowset.Src), at(flowset.Dst)))
+			if isHost && d.Bounds.Overlaps(srcAddrs) {
+				add(itself, homes(d, dst), p.Minus(at(flowset.Src), p.Addrs(flowset.Dst, d.Addresses)))
 			}
-			if isHost && d.Addresses.Overlaps(dstAddrs) {
-				add(homes(d, src), itself, p.Minus(at(flowset.Dst), at(flowset.Src)))
+			if isHost && d.Bounds.Overlaps(dstAddrs) {
+				add(homes(d, src), itself, p.Minus(at(flowset.Dst), p.Addrs(flowset.Src, d.Addresses)))
 			}
 		}
 	}
@@ -84,7 +84,7 @@ func homes(d *policy.Device, z *policy.Zone) (names []string) {
 
 // permits returns the flows of a crossing that the device accepts between two of its interfaces.
 func (p paths) permits(c crossing, in, out string) flowset.Set {
-	t := p.Devices[c.device.Name].Program.Tables[program.Filter]
+	t := p.Devices[c.device.Name].Enforcing
 	// This much passes even between ends in no zone.
 	sets := []flowset.Set{p.Gives(p.List(t, in, nil, out, nil), packet.Pass, c.sees)}
 	meeting := func(classes []program.Class, addrs addrset.Set) []program.Class {

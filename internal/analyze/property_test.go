@@ -68,8 +68,21 @@ func TestDiffAgreesWithTheEvaluator(t *testing.T) {
 			t.Fatalf("seed %d: %s\n%s\n%s", seed, fmt.Sprintf(format, args...), was, now)
 		}
 
+		// An interface that becomes a bridge, or stops being one, is reported as that and not by its flows.
+		onBridge := func(device string, f packet.Flow) bool {
+			a, b := before.Policy.Devices[device], after.Policy.Devices[device]
+			changed := a.IsBridge(f.In) != b.IsBridge(f.In) || a.IsBridge(f.Out) != b.IsBridge(f.Out)
+			if changed && !slices.Contains(diff.Bridges, device) {
+				fail("the bridges of %s change, but the diff does not say so", device)
+			}
+			return changed || a.IsBridge(f.In) || a.IsBridge(f.Out)
+		}
+
 		for opens, changes := range map[bool][]analyze.Change{true: diff.Opened, false: diff.Closed} {
 			for _, c := range changes {
+				if onBridge(c.Devices[0], c.Example) {
+					continue
+				}
 				examples++
 				members := given(c.Given, c.Example.Header)
 				old, verdict := evaluator(before, c.Devices[0], members).Filter(c.Example), evaluator(after, c.Devices[0], members).Filter(c.Example)
@@ -81,7 +94,7 @@ func TestDiffAgreesWithTheEvaluator(t *testing.T) {
 		for _, c := range diff.Translated {
 			members := given(c.Given, c.Example.Header)
 			a, b := evaluator(before, c.Devices[0], members), evaluator(after, c.Devices[0], members)
-			if a.DNAT(c.Example).Action == b.DNAT(c.Example).Action && a.SNAT(c.Example).Action == b.SNAT(c.Example).Action {
+			if !onBridge(c.Devices[0], c.Example) && a.DNAT(c.Example).Action == b.DNAT(c.Example).Action && a.SNAT(c.Example).Action == b.SNAT(c.Example).Action {
 				fail("the example of %+v is translated as before", c)
 			}
 		}
@@ -95,7 +108,7 @@ func TestDiffAgreesWithTheEvaluator(t *testing.T) {
 				if refused {
 					changes = diff.Closed
 				}
-				if a.Filter(f).Action.Refuses() != refused && !slices.ContainsFunc(changes, func(c analyze.Change) bool { return slices.Contains(c.Devices, name) }) {
+				if !onBridge(name, f) && a.Filter(f).Action.Refuses() != refused && !slices.ContainsFunc(changes, func(c analyze.Change) bool { return slices.Contains(c.Devices, name) }) {
 					fail("%#v changes on %s, but the diff does not say so", f, name)
 				}
 			}
@@ -137,7 +150,8 @@ func TestPolicyTestsAgreeWithTheEvaluator(t *testing.T) {
 	passed := map[string]int{}
 	for seed := range 2 * seeds {
 		r := policytest.Seed(seed)
-		text, h := policytest.NewDraft(r, 1, 8).Files()[0].Text, policytest.Header(r)
+		// A test takes every device as enforcing.
+		text, h := strings.ReplaceAll(policytest.NewDraft(r, 1, 8).Files()[0].Text, ", mode: adopted", ""), policytest.Header(r)
 		revision := load(t, text)
 		p, d := revision.Policy, revision.Policy.Devices["d0"]
 		src, dst := p.Owner(h.Src), p.Owner(h.Dst)

@@ -12,9 +12,12 @@ import (
 	"sluice/internal/reach"
 )
 
-// runTests decides each of the policy's tests for every flow that it describes.
-func (r *Revision) runTests() (failures policy.Problems) {
+// runTests decides each of the policy's tests for every flow that it describes. Given earlier failures, it runs those tests only.
+func (r *Revision) runTests(only policy.Problems) (failures policy.Problems) {
 	for _, t := range r.Policy.Tests {
+		if only != nil && !slices.ContainsFunc(only, func(p policy.Problem) bool { return p.Pos == t.Pos }) {
+			continue
+		}
 		var failure *policy.Problem
 		err := reach.Compute(func(s *reach.Space) { failure = tester{newPaths(s, r), t}.run() })
 		if err != nil {
@@ -200,5 +203,5 @@ func (t tester) decide(d *policy.Device, f packet.Flow, facts []flowset.Fact) De
 			members[fact.Group] = members[fact.Group].Union(addrset.OfAddrs(addr))
 		}
 	}
-	return (&Evaluator{Policy: t.Policy, Device: d, Members: members}).Filter(f)
+	return (&Evaluator{Policy: t.Policy, Device: d, Members: members}).enforcing(f)
 }

@@ -66,6 +66,13 @@ func (c *Compiler) classifier(d *policy.Device) program.Classifier {
 	for _, link := range d.Links {
 		out.Links = append(out.Links, program.Link{Pattern: link.Pattern, Classes: c.linkClasses(link, anchors)})
 	}
+	// A bridge is in no zone, whatever wider pattern it matches.
+	for _, bridge := range d.Bridges {
+		if slices.Contains(d.Links, d.Link(string(bridge))) {
+			out.Links = append(out.Links, program.Link{Pattern: bridge})
+		}
+	}
+	slices.SortStableFunc(out.Links, func(a, b program.Link) int { return packet.BySpecificity(a.Pattern, b.Pattern) })
 	return out
 }
 

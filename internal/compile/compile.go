@@ -2,6 +2,7 @@
 package compile
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -17,6 +18,8 @@ type Compiled struct {
 	Program *program.Program
 	// Origins has, for each stage, the entry behind each of the table's rules.
 	Origins [len(program.Stages)][]*policy.Origin
+	// Enforcing is the program's filter as it would be if the device were not adopted.
+	Enforcing *program.Table
 	// Zones classifies like the filter, but by every zone, not only those that rules name. It has no rules.
 	Zones *program.Table
 	// ZonesOnArrival does the same for the DNAT stage.
@@ -51,7 +54,7 @@ func New(p *policy.Policy, server []netip.AddrPort) *Compiler {
 	for _, r := range p.Filter() {
 		e := entry{origin: &r.Origin, rule: program.Rule{
 			Source: end(r.Source), Dest: end(r.Dest), Traffic: r.Traffic,
-			Action: r.Action, Log: r.Log, Limit: r.Limit, Comment: r.Comment,
+			Action: r.Action, Log: r.Log, Limit: r.Limit, Comment: cmp.Or(r.Comment, r.What),
 		}.Seal()}
 		if r.Devices != nil {
 			e.applies = r.Devices.Includes
@@ -121,11 +124,15 @@ func (c *Compiler) Fleet() map[string]*Compiled {
 
 // Device compiles one device.
 func (c *Compiler) Device(d *policy.Device) *Compiled {
-	key := c.likeness(d)
+	workloads, enforced := c.workloads(d), []packet.Box(nil)
+	if d.Adopted {
+		enforced = d.ModulePorts()
+	}
+	key := c.likeness(d, workloads, enforced)
 	if compiled, ok := c.shared[key]; ok {
 		return compiled
 	}
-	out := &Compiled{Program: &program.Program{Builtins: program.Builtins{Server: c.server, Forwarding: d.Forwarding}}}
+	out := &Compiled{Program: &program.Program{Builtins: program.Builtins{Server: c.server, Forwarding: d.Forwarding, Bridges: bridges(d)}, Workloads: workloads}}
 	routed := c.classifier(d)
 	out.Zones = &program.Table{Source: routed, Dest: routed, Default: packet.Deny}
 	for _, i := range d.Interfaces {
@@ -151,20 +158,29 @@ func (c *Compiler) Device(d *policy.Device) *Compiled {
 	for stage, frame := range frames {
 		out.Program.Tables[stage], out.Origins[stage] = c.table(d, frame, c.stages[stage])
 	}
+	out.Enforcing = out.Program.Tables[program.Filter]
+	if d.Adopted {
+		adopted := out.Enforcing.WithRules(out.Enforcing.Rules)
+		adopted.Adopted, adopted.Enforced, out.Program.Tables[program.Filter] = true, enforced, adopted
+	}
 	c.shared[key] = out
 	return out
 }
 
 // likeness is equal for devices that compile to the same thing.
-func (c *Compiler) likeness(d *policy.Device) string {
+func (c *Compiler) likeness(d *policy.Device, workloads program.Workloads, enforced []packet.Box) string {
 	var key struct {
-		Kind       [3]bool
+		Kind       [4]bool
+		Bridges    []packet.Pattern
+		Workloads  program.Workloads
+		Enforced   []packet.Box
 		Links      [][]string
 		Own        []string
 		Interfaces []policy.Interface
 		Entries    []int
 	}
-	key.Kind, key.Interfaces = [...]bool{d.Forwards(), d.FiltersForwarded(), d.Forwarding}, d.Interfaces
+	key.Kind, key.Interfaces = [...]bool{d.Forwards(), d.FiltersForwarded(), d.Forwarding, d.Adopted}, d.Interfaces
+	key.Bridges, key.Workloads, key.Enforced = d.Bridges, workloads, enforced
 	for _, l := range d.Links {
 		link := append(lineages(l.Zones), "on "+string(l.Pattern))
 		for _, z := range l.Zones {
@@ -231,6 +247,7 @@ func reachOf(c program.Classifier) reach {
 }
 
 func (r reach) meets(e program.End) (own, link bool) {
-	return slices.ContainsFunc(e.Any, func(t program.Term) bool { return r.own[t.Zone] }),
+	neverOwn := slices.ContainsFunc(e.Not, func(t program.Term) bool { return t.Zone == program.OwnZone && !t.Narrowed() })
+	return !neverOwn && slices.ContainsFunc(e.Any, func(t program.Term) bool { return r.own[t.Zone] }),
 		slices.ContainsFunc(e.Any, func(t program.Term) bool { return r.link[t.Zone] })
 }

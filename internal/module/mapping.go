@@ -62,6 +62,12 @@ func (m Mapping) Collides(o Mapping) bool {
 	return m.Proto == o.Proto && m.Machine == o.Machine && Bound(m.Address).Overlaps(Bound(o.Address))
 }
 
+// Follows reports whether the mapping continues a range that ends with another.
+func (m Mapping) Follows(o Mapping) bool {
+	o.Machine, o.Inner = o.Machine+1, o.Inner+1
+	return m == o
+}
+
 // ParsePublish reads Docker's port syntax, with a lone port as the same on both sides. A range gives a mapping for each port.
 func ParsePublish(text string) ([]Mapping, error) {
 	if !strings.Contains(text, ":") {
@@ -124,10 +130,9 @@ func (r run) String() string {
 // Words writes mappings in order, with those that follow one another as a range.
 func Words(mappings []Mapping) []string {
 	var runs []run
-	for _, m := range mappings {
-		if n := len(runs) - 1; n >= 0 && runs[n].Address == m.Address && runs[n].Proto == m.Proto &&
-			int(runs[n].Machine)+runs[n].length == int(m.Machine) && int(runs[n].Inner)+runs[n].length == int(m.Inner) {
-			runs[n].length++
+	for i, m := range mappings {
+		if i > 0 && m.Follows(mappings[i-1]) {
+			runs[len(runs)-1].length++
 		} else {
 			runs = append(runs, run{m, 1})
 		}
@@ -151,7 +156,11 @@ func Override(containers []Container) string {
 	var out strings.Builder
 	out.WriteString("# Written by Sluice: edits are lost. It needs Compose 2.24.4 or later.\nservices:\n")
 	for _, c := range containers {
-		out.WriteString("  " + strconv.Quote(c.Name) + ":\n    ports: !override\n")
+		out.WriteString("  " + strconv.Quote(c.Name) + ":\n    ports: !override")
+		if len(c.Publish) == 0 {
+			out.WriteString(" []")
+		}
+		out.WriteString("\n")
 		for _, mapping := range Words(c.Publish) {
 			out.WriteString("      - " + strconv.Quote(mapping) + "\n")
 		}

@@ -52,9 +52,12 @@ func randomFlow(r policytest.Rand, e *analyze.Evaluator) (f packet.Flow, via str
 }
 
 // expect returns what the rig should see of a passage, and false if the kernel's own rules get in the way.
-func expect(p program.Passage) (want sighting, ok bool) {
+func expect(arriving packet.Flow, p program.Passage) (want sighting, ok bool) {
 	f := p.Judged
-	if packet.LinkScoped.Contains(f.Src) && f.Out != "" || f.Src == f.Dst {
+	if f.Header == arriving.Header && p.DNAT != packet.Pass {
+		f.Header = p.DNAT.Rewrite(f.Header, f.Dst) // It is judged as it was asked for, and goes on as it was translated.
+	}
+	if packet.LinkScoped.Contains(f.Src) && (f.Out != "" || p.DNAT.Verb == packet.DNAT) || f.Src == f.Dst {
 		return want, false
 	}
 	if want.Verdict = p.Verdict.Verb; p.Passes() {
@@ -81,7 +84,7 @@ func TestEvaluatorDiagramAndKernelAgree(t *testing.T) {
 		packet.Family
 		packet.Verb
 	}
-	seen := map[kind]int{}
+	seen, kinds := map[kind]int{}, map[string]int{}
 	for seed := range *policies {
 		r := policytest.Seed(seed)
 		files, members := policytest.NewDraft(r, 1, 14).Files(), policytest.Members(r)
@@ -99,16 +102,33 @@ func TestEvaluatorDiagramAndKernelAgree(t *testing.T) {
 				if p.DNAT != packet.Pass {
 					p.Judged = route(via)(f, p.DNAT)
 				}
+				contained := plain.Device.IsBridge(f.In) || plain.Device.IsBridge(p.Judged.Out)
+				if p.DNAT != packet.Pass && plain.Device.IsBridge(p.Judged.Out) {
+					// The policy's own translation stands in for a runtime's.
+					p.Judged = packet.Flow{Header: f.Header, In: f.In}
+				}
 				p.Verdict, p.SNAT = plain.Filter(p.Judged).Action, plain.SNAT(p.Judged).Action
+				if d := plain.Filter(p.Judged); d.Spared != "" {
+					kinds["spared"]++
+				} else if d.Origin != nil && d.Origin.Section == "modules" {
+					kinds["module "+string(d.Action.Verb)]++
+				}
+				if plain.Device.IsBridge(f.In) {
+					p.Judged.In, kinds["from a container"] = "", kinds["from a container"]+1
+				}
 
-				if got := judge.Follow(f, route(via)); got != p {
+				got := judge.Follow(f, route(via))
+				if got.Judged.In == "" && got.Judged.Out == "" {
+					p.Judged = got.Judged // Nobody judged it.
+				}
+				if got != p {
 					t.Fatalf("seed %d, %+v:\nthe program gives %+v\nthe policy gives  %+v\n%s", seed, f, got, p, files[0].Text)
 				}
-				if !inDiagram(s, compiled.Tables[program.DNAT], f, p.DNAT, members) || !inDiagram(s, compiled.Tables[program.SNAT], p.Judged, p.SNAT, members) ||
-					!compiled.Builtins.Pass(p.Judged) && !inDiagram(s, compiled.Tables[program.Filter], p.Judged, p.Verdict, members) {
+				if !contained && (!inDiagram(s, compiled.Tables[program.DNAT], f, p.DNAT, members) || !inDiagram(s, compiled.Tables[program.SNAT], p.Judged, p.SNAT, members) ||
+					!compiled.Builtins.Pass(p.Judged) && !inDiagram(s, compiled.Tables[program.Filter], p.Judged, p.Verdict, members)) {
 					t.Fatalf("seed %d, %+v: the diagram does not give %+v\n%s", seed, f, p, files[0].Text)
 				}
-				if want, ok := expect(p); ok {
+				if want, ok := expect(f, p); ok {
 					if got := rig.send(f, via); !agree(f, got, want) {
 						t.Fatalf("seed %d, %+v in %q out %q:\nthe kernel gives %+v\nthe policy gives %+v\n%s", seed, f, f.In, f.Out, got, want, files[0].Text)
 					}
@@ -129,7 +149,9 @@ func TestEvaluatorDiagramAndKernelAgree(t *testing.T) {
 			}
 		}
 	}
-	t.Log(seen)
+	if t.Log(seen, kinds); len(kinds) < 4 {
+		t.Error("no packet met some of containers, modules and adoption")
+	}
 }
 
 func inDiagram(s *reach.Space, table *program.Table, f packet.Flow, action packet.Action, members program.Members) bool {
@@ -174,7 +196,7 @@ func TestKernelHoldsWhatGatesHold(t *testing.T) {
 		for n := range 10 * flowsPerPolicy {
 			f, via := randomFlow(r, plain)
 			passage := judge.Follow(f, route(via))
-			want, ok := expect(passage)
+			want, ok := expect(f, passage)
 			if !ok || !passage.Held && n >= flowsPerPolicy {
 				continue
 			}

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+
+	"sluice/internal/program"
 )
 
 // builder assembles a ruleset. Names depend only on what a thing is for, never on where it comes in
@@ -14,6 +16,37 @@ type builder struct {
 	*Ruleset
 	// groups records what each group's name in the kernel stands for.
 	groups map[string]string
+	// to is where rules find a flow's destination, and manner what they do with a flow that they refuse.
+	to      end
+	manner  manner
+	bridges []program.Bridge
+}
+
+// manner is how a refusal is carried out.
+type manner string
+
+const (
+	outright manner = ""
+	// silently is for the postrouting hook, where the kernel cannot reject.
+	silently manner = "-silently"
+	// notAtAll is for an adopted device, which only counts what it would refuse.
+	notAtAll manner = "-would"
+)
+
+func newBuilder() *builder {
+	return &builder{Ruleset: newRuleset(), groups: map[string]string{}, to: dest}
+}
+
+// on returns a builder of the same ruleset whose rules suit a path.
+func (b *builder) on(p path) *builder {
+	view := *b
+	switch {
+	case p.contained && p.dstOwn:
+		view.to = asked
+	case p.contained && b.manner == outright:
+		view.manner = silently
+	}
+	return &view
 }
 
 func digest(text string, digits int) string {

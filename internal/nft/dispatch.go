@@ -31,6 +31,17 @@ var anyClass = program.Class{}
 
 // route returns the way into the table for flows whose ends are or are not the device's own.
 func (t *tableBuilder) route(srcOwn, dstOwn bool) verdict {
+	switch {
+	case !t.table.Adopted:
+		return t.enforce(srcOwn, dstOwn)
+	case !dstOwn || t.table.Enforced == nil:
+		return t.plainly(packet.Pass)
+	}
+	rules := each("a module's port", t.matchBoxes(t.table.Enforced), t.enforce(srcOwn, dstOwn).stmt())
+	return t.addChain(t.name+"-adopted", base{}, append(rules, newRule("", t.plainly(packet.Pass).stmt()))...)
+}
+
+func (t *tableBuilder) enforce(srcOwn, dstOwn bool) verdict {
 	if !srcOwn && !dstOwn && t.table.Forwarded.Verb != "" {
 		return t.plainly(t.table.Forwarded)
 	}
@@ -84,7 +95,7 @@ func (t *tableBuilder) from(src program.Class, dstOwn bool) verdict {
 	if len(src.Zones) > 0 && !slices.ContainsFunc(classes, func(dst program.Class) bool { return to(dst) != t.pair(anyClass, dst) }) {
 		v = t.from(anyClass, dstOwn)
 	} else {
-		v = t.dispatch(name, dest, t.table.Dest, dstOwn, to, fallback)
+		v = t.dispatch(name, t.to, t.table.Dest, dstOwn, to, fallback)
 	}
 	t.froms[name] = v
 	return v
@@ -101,6 +112,9 @@ func (t *tableBuilder) dispatch(name string, e end, c program.Classifier, own bo
 	var wider []program.Link
 	targets := map[packet.Pattern]verdict{}
 	for _, link := range slices.Backward(c.Links) {
+		if slices.ContainsFunc(t.bridges, func(b program.Bridge) bool { return b.Pattern == link.Pattern }) {
+			continue // Its flows never come here.
+		}
 		prefix, isWild := link.Pattern.Prefix()
 		otherwise := fallback
 		if i := slices.IndexFunc(wider, func(l program.Link) bool { return l.Pattern.Matches(string(link.Pattern)) }); i >= 0 {
@@ -163,7 +177,7 @@ func (t *tableBuilder) byAddress(name string, e end, classes []program.Class, ta
 		byAddr := t.sharedSet(fmt.Sprintf("%s/v%d", name, f), func() *set {
 			return &set{key: addrKey(f), flags: unix.NFT_SET_MAP | unix.NFT_SET_INTERVAL, elements: maps[i]}
 		})
-		rules = append(rules, newRule("", implied(isFamily(f)), e.address(f).dispatch(byAddr)))
+		rules = append(rules, newRule("", e.needs(isFamily(f)), e.address(f).dispatch(byAddr)))
 	}
 	return t.addChain(name, base{}, append(rules, newRule("", fallback.stmt()))...)
 }

@@ -3,6 +3,7 @@ package nft
 import (
 	"encoding/binary"
 	"fmt"
+	"slices"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -250,6 +251,10 @@ func (m *messages) editRules(edit ruleEdit, exists bool, handlesOf func(string) 
 func (m *messages) expressions(stmts []stmt) {
 	for _, s := range stmts {
 		for _, e := range s.exprs {
+			if ct, ok := e.(*expr.Ct); ok && slices.Contains([]expr.CtKey{unix.NFT_CT_DST_IP, unix.NFT_CT_DST_IP6, unix.NFT_CT_PROTO_DST}, ct.Key) {
+				m.original(ct)
+				continue
+			}
 			data, err := expr.Marshal(unix.NFPROTO_INET, e)
 			if err != nil {
 				panic(fmt.Sprintf("nft: %s: %v", s.text, err)) // Only an attribute of 64 KiB fails, and names are far shorter.
@@ -257,4 +262,17 @@ func (m *messages) expressions(stmts []stmt) {
 			m.bytes(unix.NFTA_LIST_ELEM|unix.NLA_F_NESTED, data)
 		}
 	}
+}
+
+// original encodes a load from a connection's original direction. The library leaves the direction
+// out for some keys, and gives it four bytes for the others where the kernel wants one.
+func (m *messages) original(ct *expr.Ct) {
+	m.nest(unix.NFTA_LIST_ELEM, func() {
+		m.text(unix.NFTA_EXPR_NAME, "ct")
+		m.nest(unix.NFTA_EXPR_DATA, func() {
+			m.number(unix.NFTA_CT_KEY, uint32(ct.Key))
+			m.number(unix.NFTA_CT_DREG, ct.Register)
+			m.bytes(unix.NFTA_CT_DIRECTION, []byte{0})
+		})
+	})
 }

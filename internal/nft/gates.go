@@ -2,6 +2,7 @@ package nft
 
 import (
 	"fmt"
+	"slices"
 
 	"golang.org/x/sys/unix"
 
@@ -19,6 +20,7 @@ func (b *builder) lowerGates(p *program.Program) {
 	for _, g := range p.Gates {
 		// hold returns the rules that send the guard's flows on one path through the gate.
 		hold := func(path path, condition ...stmt) []rule {
+			b := b.on(path)
 			route := func(name string, t *program.Table, plainly func(packet.Action) verdict) verdict {
 				if tables[name] == nil {
 					tables[name] = b.newTable(name, t, plainly)
@@ -28,7 +30,7 @@ func (b *builder) lowerGates(p *program.Program) {
 				}
 				return routes[name+path.name]
 			}
-			name := fmt.Sprintf("was-%s-%s", g.Stage, digest(g.Was.Hash()+g.Outcome.String(), 12))
+			name := fmt.Sprintf("was-%s-%s", g.Stage, digest(g.Was.Hash()+g.Outcome.String(), 12)) + path.view()
 			way := route(name, g.Was, func(was packet.Action) verdict {
 				switch {
 				case was == g.Outcome:
@@ -52,8 +54,9 @@ func (b *builder) lowerGates(p *program.Program) {
 			return each("held by the rollout", product(just(condition...), b.matchBoxes(g.Guard)), count, way.call().stmt())
 		}
 
-		for _, path := range paths {
+		for _, path := range pathsOf(p.Builtins) {
 			switch {
+			case g.Stage != program.Filter && path.contained:
 			case g.Stage == program.DNAT && !path.srcOwn:
 				arriving = append(arriving, hold(path, addressedToOwn(path.dstOwn))...)
 			case g.Stage == program.Filter, g.Stage == program.SNAT && !path.dstOwn:
@@ -63,12 +66,12 @@ func (b *builder) lowerGates(p *program.Program) {
 	}
 
 	if arriving != nil {
-		exempt := append([]rule{newRule("", isKnown, accept.stmt()), newRule("", source.loopback(), accept.stmt())}, b.toServer(p.Builtins)...)
+		exempt := slices.Concat([]rule{newRule("", isKnown, accept.stmt()), newRule("", source.loopback(), accept.stmt())}, leaveBridges(p.Builtins, source), b.toServer(p.Builtins))
 		b.addChain("hold-prerouting", base{"filter", unix.NF_INET_PRE_ROUTING, dnatGatePriority, policyAccept}, append(exempt, arriving...)...)
 	}
 	for _, path := range paths {
 		if len(byPath[path]) > 0 {
-			b.addChain("hold-"+path.name, base{"filter", path.hook, gatePriority, policyAccept}, append(b.builtins(p.Builtins, path), byPath[path]...)...)
+			b.hook(hooks{"hold-", gatePriority, policyAccept, accept}, path, p.Builtins, nil, byPath[path])
 		}
 	}
 }

@@ -6,7 +6,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"sluice/internal/addrset"
 	"sluice/internal/packet"
 	"sluice/internal/program"
 )
@@ -19,6 +18,7 @@ const (
 	dnatPriority     = -100
 	filterPriority   = 0
 	gatePriority     = 10
+	trialPriority    = 30
 	snatPriority     = 100
 )
 
@@ -27,23 +27,12 @@ const (
 	policyAccept = 1
 )
 
-// path is one of the three ways through a device.
-type path struct {
-	name           string
-	hook           uint32
-	srcOwn, dstOwn bool
-}
-
-var paths = []path{
-	{"input", unix.NF_INET_LOCAL_IN, false, true},
-	{"forward", unix.NF_INET_FORWARD, false, false},
-	{"output", unix.NF_INET_LOCAL_OUT, true, false},
-}
-
 // Lower returns the ruleset that runs a program. Its live groups are empty: see WithMembers.
 func Lower(p *program.Program) *Ruleset {
-	b := &builder{newRuleset(), map[string]string{}}
+	b := newBuilder()
+	b.bridges = p.Builtins.Bridges
 	b.lowerFilter(p)
+	b.lowerTrial(p)
 	b.lowerNAT(p)
 	b.lowerGates(p)
 	b.lowerMSS(p.Builtins.Clamps)
@@ -52,7 +41,7 @@ func Lower(p *program.Program) *Ruleset {
 
 // Tracking returns a ruleset that filters nothing, but has the kernel track connections.
 func Tracking() *Ruleset {
-	b := &builder{Ruleset: newRuleset()}
+	b := newBuilder()
 	b.addChain("tracking", base{"filter", unix.NF_INET_FORWARD, filterPriority, policyAccept}, newRule("", isKnown, accept.stmt()))
 	return b.Ruleset
 }
@@ -66,68 +55,68 @@ func (b *builder) newTable(name string, t *program.Table, plainly func(packet.Ac
 }
 
 func (b *builder) lowerFilter(p *program.Program) {
-	t := b.newTable("filter", p.Tables[program.Filter], b.filterVerdict)
-	t.finish = func(c program.Case) []stmt { return []stmt{count, b.ruleVerdict(c.Rule).stmt()} }
-	for _, path := range paths {
-		rules := []rule{newRule("cut by a change of policy", isCut, count, drop.stmt())}
-		if route := t.route(path.srcOwn, path.dstOwn); route == accept {
-			rules = append(rules, newRule("not filtered", accept.stmt()))
-		} else {
-			rules = append(rules, b.builtins(p.Builtins, path)...)
-			rules = append(rules, newRule("invalid", isInvalid, count, drop.stmt()), newRule("", route.stmt()))
+	filter := p.Tables[program.Filter]
+	route := b.router("filter", filter)
+	h, invalid := hooks{"", filterPriority, policyDrop, drop}, []rule{newRule("invalid", isInvalid, count, drop.stmt())}
+	if filter.Adopted {
+		h.unpublished, invalid = accept, nil
+	}
+	for _, path := range pathsOf(p.Builtins) {
+		var first []rule
+		if !path.contained {
+			first = []rule{newRule("cut by a change of policy", isCut, count, drop.stmt())}
 		}
-		b.addChain(path.name, base{"filter", path.hook, filterPriority, policyDrop}, rules...)
-	}
-}
-
-// builtins returns the rules that pass traffic ahead of the filter and of its gates.
-func (b *builder) builtins(builtins program.Builtins, path path) []rule {
-	rules := []rule{newRule("", isKnown, accept.stmt())}
-	if path.srcOwn || path.dstOwn {
-		far, _ := farEnd(path.srcOwn)
-		rules = append(rules, newRule("", far.loopback(), accept.stmt()))
-		rules = append(rules, each("link control", b.matchBoxes(packet.LinkControl), accept.stmt())...)
-	}
-	rules = append(rules, b.toServer(builtins)...)
-	if !path.srcOwn && !path.dstOwn {
-		// An agent's connection may be older than this device's tracking, and on it the server speaks first.
-		boxes := serverBoxes(builtins)
-		for i := range boxes {
-			box := &boxes[i]
-			box.Src, box.SrcPorts, box.Dst, box.DstPorts = box.Dst, box.DstPorts, box.Src, nil
+		switch way := route(path); {
+		case way != accept || path.contained && path.dstOwn && !filter.Adopted:
+			b.hook(h, path, p.Builtins, first, append(invalid, newRule("", way.stmt())))
+		case !path.contained:
+			b.addChain(path.name, base{"filter", path.hook, filterPriority, policyDrop}, append(first, newRule("not filtered", accept.stmt()))...)
 		}
-		rules = append(rules, each("from the server", b.matchBoxes(boxes), lacksSYN, accept.stmt())...)
 	}
-	return rules
 }
 
-// farEnd returns the end that is not the device's own, of a flow that has one of each.
-func farEnd(srcOwn bool) (end, packet.Direction) {
-	if srcOwn {
-		return dest, packet.Outbound
+// lowerTrial has an adopted device count what enforcing would stop. Its chains come after the found
+// firewall's, so that they only see what really passes.
+func (b *builder) lowerTrial(p *program.Program) {
+	filter := p.Tables[program.Filter]
+	if !filter.Adopted {
+		return
 	}
-	return source, packet.Inbound
+	trial := *b
+	trial.manner = notAtAll
+	route, wouldDrop := trial.router("would", filter.Enforcing()), trial.filterVerdict(packet.Deny)
+	for _, path := range pathsOf(p.Builtins) {
+		view, way := trial.on(path), route(path)
+		if way == accept && !path.contained {
+			continue
+		}
+		rules := []rule{newRule("invalid", isInvalid, count, wouldDrop.stmt())}
+		if path.dstOwn {
+			rules = append(rules, each("judged already", view.matchBoxes(filter.Enforced), accept.stmt())...)
+		}
+		b.hook(hooks{"would-", trialPriority, policyAccept, wouldDrop}, path, p.Builtins, nil, append(rules, newRule("", way.stmt())))
+	}
 }
 
-func (b *builder) toServer(builtins program.Builtins) []rule {
-	return each("to the server", b.matchBoxes(serverBoxes(builtins)), accept.stmt())
-}
-
-func serverBoxes(builtins program.Builtins) (boxes []packet.Box) {
-	for _, server := range builtins.Server {
-		box := packet.Everything(packet.FamilyOf(server.Addr()))
-		box.Protos, box.DstPorts = packet.Ranges{packet.One(uint16(packet.TCP))}, packet.Ranges{packet.One(server.Port())}
-		box.Dst = addrset.OfAddrs(server.Addr())
-		boxes = append(boxes, box)
+// router returns the way into a filter table for each path.
+func (b *builder) router(name string, table *program.Table) func(path) verdict {
+	tables := map[string]*tableBuilder{}
+	return func(p path) verdict {
+		if view := b.on(p); tables[p.view()] == nil {
+			tables[p.view()] = view.newTable(name+p.view(), table, view.filterVerdict)
+			tables[p.view()].finish = func(c program.Case) []stmt { return []stmt{count, view.ruleVerdict(c.Rule).stmt()} }
+		}
+		return tables[p.view()].route(p.srcOwn, p.dstOwn)
 	}
-	return boxes
 }
 
 func (b *builder) filterVerdict(a packet.Action) verdict {
-	switch a.Verb {
-	case packet.Accept:
+	switch {
+	case !a.Refuses():
 		return accept
-	case packet.Reject:
+	case b.manner == notAtAll:
+		return b.sharedChain("would-drop", func() []rule { return []rule{newRule("enforcing would stop this", count, accept.stmt())} })
+	case a.Verb == packet.Reject && b.manner == outright:
 		return b.sharedChain("refuse", func() []rule {
 			return []rule{
 				// It may belong to a permitted connection that was open before tracking began, and a reset would end that.
@@ -152,7 +141,11 @@ func (b *builder) ruleVerdict(r *program.Rule) verdict {
 	if !r.Log && r.Limit == nil {
 		return b.filterVerdict(r.Action)
 	}
-	return b.sharedChain("rule/"+r.ID, func() (rules []rule) {
+	name := "rule/" + r.ID
+	if b.manner == notAtAll || r.Action.Verb == packet.Reject {
+		name += string(b.manner)
+	}
+	return b.sharedChain(name, func() (rules []rule) {
 		if r.Log {
 			prefix := plain(fmt.Sprintf("sluice %s %s", r.Action, r.Comment), 100) + ": "
 			rules = append(rules, newRule("", underLimit(logLimit), logAs(prefix), count))
@@ -170,7 +163,7 @@ func (b *builder) ruleVerdict(r *program.Rule) verdict {
 				rules = append(rules, newRule("", implied(isFamily(f)), sourceUnderLimit(f, sources, *r.Limit), accept.stmt()))
 			}
 		}
-		return append(rules, newRule("over the limit", count, drop.stmt()))
+		return append(rules, newRule("over the limit", count, b.filterVerdict(packet.Deny).stmt()))
 	})
 }
 
@@ -181,16 +174,16 @@ func (b *builder) lowerNAT(p *program.Program) {
 		return t
 	}
 	if t := table(program.DNAT); len(t.table.Rules) > 0 {
-		b.addChain("prerouting", base{"nat", unix.NF_INET_PRE_ROUTING, dnatPriority, policyAccept},
+		b.addChain("prerouting", base{"nat", unix.NF_INET_PRE_ROUTING, dnatPriority, policyAccept}, append(leaveBridges(p.Builtins, source),
 			newRule("", source.loopback(), accept.stmt()),
 			newRule("", addressedToOwn(true), t.route(false, true).stmt()),
-			newRule("", t.route(false, false).stmt()))
+			newRule("", t.route(false, false).stmt()))...)
 	}
 	if t := table(program.SNAT); len(t.table.Rules) > 0 {
-		b.addChain("postrouting", base{"nat", unix.NF_INET_POST_ROUTING, snatPriority, policyAccept},
+		b.addChain("postrouting", base{"nat", unix.NF_INET_POST_ROUTING, snatPriority, policyAccept}, append(leaveBridges(p.Builtins, source, dest),
 			newRule("", dest.loopback(), accept.stmt()),
 			newRule("", sentByOwn, t.route(true, false).stmt()),
-			newRule("", t.route(false, false).stmt()))
+			newRule("", t.route(false, false).stmt()))...)
 	}
 }
 

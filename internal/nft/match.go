@@ -22,7 +22,7 @@ func (b *builder) matchCase(t *program.Table, c program.Case) [][]stmt {
 		if traffic == nil {
 			return nil, nil
 		}
-		return product(b.matchNarrowing(t, source, f, c.Src), b.matchNarrowing(t, dest, f, c.Dst)), traffic
+		return product(b.matchNarrowing(t, source, f, c.Src), b.matchNarrowing(t, b.to, f, c.Dst)), traffic
 	})
 }
 
@@ -32,7 +32,7 @@ func (b *builder) matchBoxes(boxes []packet.Box) (match [][]stmt) {
 			if f != box.Family {
 				return nil, nil
 			}
-			return product(b.matchAddrs(source, f, box.Src, false), b.matchAddrs(dest, f, box.Dst, false)), b.matchTraffic(box)
+			return product(b.matchAddrs(source, f, box.Src, false), b.matchAddrs(b.to, f, box.Dst, false)), b.matchTraffic(box)
 		})...)
 	}
 	return match
@@ -59,7 +59,7 @@ func (b *builder) perFamily(of func(packet.Family) (addrs, traffic [][]stmt)) (m
 	for _, a := range all {
 		switch {
 		case len(a.addrs) > 0:
-			match = append(match, slices.Concat([]stmt{implied(isFamily(a.family))}, a.addrs, a.traffic))
+			match = append(match, slices.Concat([]stmt{b.to.needs(isFamily(a.family))}, a.addrs, a.traffic))
 		case unaddressed[rule{stmts: a.traffic}.body()] == 1<<a.family:
 			match = append(match, slices.Concat([]stmt{isFamily(a.family)}, a.traffic))
 		case a.family == packet.IPv4:
@@ -82,7 +82,7 @@ func (b *builder) matchTraffic(box packet.Box) (match [][]stmt) {
 		case box.DstPorts == nil && box.SrcPorts == nil:
 			whole = append(whole, packet.One(n))
 		case p.HasPorts():
-			match = append(match, slices.Concat([]stmt{implied(isProto(p))}, b.matchPorts(source.port(p), box.SrcPorts), b.matchPorts(dest.port(p), box.DstPorts)))
+			match = append(match, slices.Concat([]stmt{b.to.needs(isProto(p))}, b.matchPorts(source.port(p), box.SrcPorts), b.matchPorts(b.to.port(p), box.DstPorts)))
 		case !box.SrcPorts.Admits(0):
 		case p.IsICMP() && box.DstPorts != nil:
 			for _, types := range box.DstPorts {

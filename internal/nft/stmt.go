@@ -64,9 +64,27 @@ type end int
 const (
 	source end = iota
 	dest
+	// asked is the destination as the client gave it, before any translation.
+	asked
 )
 
+// original loads a part of a connection's first packet as it arrived.
+func original(key expr.CtKey) expr.Any { return &expr.Ct{Register: reg, Key: key} }
+
+// needs returns a condition that must hold before the end's fields can be read. For a packet's own, nft adds it by itself.
+func (e end) needs(s stmt) stmt {
+	if e == asked {
+		return s
+	}
+	return implied(s)
+}
+
 func (e end) address(f packet.Family) field {
+	if e == asked && f == packet.IPv4 {
+		return field{"ct original ip daddr", original(unix.NFT_CT_DST_IP)}
+	} else if e == asked {
+		return field{"ct original ip6 daddr", original(unix.NFT_CT_DST_IP6)}
+	}
 	name := [...]string{"saddr", "daddr"}[e]
 	if f == packet.IPv4 {
 		return field{"ip " + name, load(expr.PayloadBaseNetworkHeader, 12+4*uint32(e), 4)}
@@ -75,6 +93,9 @@ func (e end) address(f packet.Family) field {
 }
 
 func (e end) port(p packet.Proto) field {
+	if e == asked {
+		return field{"ct original proto-dst", original(unix.NFT_CT_PROTO_DST)}
+	}
 	return field{p.String() + [...]string{" sport", " dport"}[e], load(expr.PayloadBaseTransportHeader, 2*uint32(e), 2)}
 }
 
@@ -87,7 +108,11 @@ func (e end) loopback() stmt {
 	return newStmt([...]string{"iif", "oif"}[e]+` "lo"`, meta([...]expr.MetaKey{expr.MetaKeyIIF, expr.MetaKeyOIF}[e]), compare(expr.CmpOpEq, native(loopbackIndex)...))
 }
 
-func (e end) on(p packet.Pattern) stmt {
+func (e end) on(p packet.Pattern) stmt { return e.named(p, false) }
+
+// named matches the end's interface against a pattern, which must not be the lone star if it is negated.
+func (e end) named(p packet.Pattern, negated bool) stmt {
+	word, op := operator(negated)
 	prefix, wild := p.Prefix()
 	name := []byte(prefix)
 	switch {
@@ -96,7 +121,7 @@ func (e end) on(p packet.Pattern) stmt {
 	case !wild:
 		name = append(name, make([]byte, unix.IFNAMSIZ-len(name))...)
 	}
-	return newStmt(fmt.Sprintf("%s %q", e.iface().name, p), e.iface().load, compare(expr.CmpOpEq, name...))
+	return newStmt(fmt.Sprintf("%s %s%q", e.iface().name, word, p), e.iface().load, compare(op, name...))
 }
 
 func operator(negated bool) (string, expr.CmpOp) {
@@ -163,17 +188,21 @@ func synFlag(text string, op expr.CmpOp) stmt {
 	return newStmt(text, append(isProto(packet.TCP).exprs, load(expr.PayloadBaseTransportHeader, flagsOffset, 1), masked([]byte{syn}), compare(op, 0))...)
 }
 
+const statusDNAT = 1 << 5
+
 var (
-	isKnown   = ctState("established,related", expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)
-	isInvalid = ctState("invalid", expr.CtStateBitINVALID)
-	isCut     = newStmt(fmt.Sprintf("ct mark & %#x == %#x", CutMark, CutMark),
+	isKnown     = ctState("established,related", expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED)
+	isInvalid   = ctState("invalid", expr.CtStateBitINVALID)
+	isUntracked = ctState("invalid,untracked", expr.CtStateBitINVALID|expr.CtStateBitUNTRACKED)
+	isCut       = newStmt(fmt.Sprintf("ct mark & %#x == %#x", CutMark, CutMark),
 		&expr.Ct{Register: reg, Key: expr.CtKeyMARK}, masked(native(CutMark)), compare(expr.CmpOpEq, native(CutMark)...))
-	hasSYN      = synFlag("tcp flags syn", expr.CmpOpNeq)
-	lacksSYN    = synFlag("tcp flags & syn == 0x0", expr.CmpOpEq)
-	sentByOwn   = newStmt("iif 0", meta(expr.MetaKeyIIF), compare(expr.CmpOpEq, native(0)...))
-	count       = newStmt("counter", &expr.Counter{})
-	resetTCP    = newStmt("reject with tcp reset", &expr.Reject{Type: unix.NFT_REJECT_TCP_RST})
-	unreachable = newStmt("reject", &expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH})
+	untranslated = newStmt("ct status ! dnat", &expr.Ct{Register: reg, Key: expr.CtKeySTATUS}, masked(native(statusDNAT)), compare(expr.CmpOpEq, native(0)...))
+	hasSYN       = synFlag("tcp flags syn", expr.CmpOpNeq)
+	lacksSYN     = synFlag("tcp flags & syn == 0x0", expr.CmpOpEq)
+	sentByOwn    = newStmt("iif 0", meta(expr.MetaKeyIIF), compare(expr.CmpOpEq, native(0)...))
+	count        = newStmt("counter", &expr.Counter{})
+	resetTCP     = newStmt("reject with tcp reset", &expr.Reject{Type: unix.NFT_REJECT_TCP_RST})
+	unreachable  = newStmt("reject", &expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH})
 )
 
 func addressedToOwn(own bool) stmt {

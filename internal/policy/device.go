@@ -1,10 +1,12 @@
 package policy
 
 import (
+	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"sluice/internal/addrset"
 	"sluice/internal/packet"
@@ -23,10 +25,11 @@ const (
 // Device is one machine.
 type Device struct {
 	Named
-	Class     Class
-	Fabric    *Fabric
-	Labels    map[string]string
-	Addresses addrset.Set
+	Class  Class
+	Fabric *Fabric
+	Labels map[string]string
+	// Addresses are those that the machine is declared to have. Bounds also has the ranges that others may lie in.
+	Addresses, Bounds addrset.Set
 	// Links has the patterns of bindings and transit, most specific first.
 	Links      []*Link
 	Interfaces []Interface
@@ -34,6 +37,21 @@ type Device struct {
 	Resolver netip.AddrPort
 	// Forwarding says to turn the kernel's forwarding on.
 	Forwarding bool
+	// Adopted says that the device keeps the firewall it was found with.
+	Adopted bool
+	// Bridges are the patterns of the interfaces that lead to containers, unless a link's is more specific.
+	Bridges   []packet.Pattern
+	Workloads map[string]*Workload
+	// Ephemeral is how long a template's machine may be silent before it retires. Zero is for ever.
+	Ephemeral time.Duration
+}
+
+// IsBridge reports whether an interface leads to containers.
+func (d *Device) IsBridge(name string) bool {
+	link := d.Link(name)
+	return slices.ContainsFunc(d.Bridges, func(bridge packet.Pattern) bool {
+		return bridge.Matches(name) && (!slices.Contains(d.Links, link) || packet.BySpecificity(bridge, link.Pattern) < 0)
+	})
 }
 
 // Link is what lies behind the interfaces that a pattern wins.
@@ -113,7 +131,7 @@ func (d *Device) FiltersForwarded() bool {
 // Only a host has any: those that own its addresses, or every zone if it declares none.
 func (p *Policy) OwnZones(d *Device) []*Zone {
 	return slices.DeleteFunc(Sorted(p.Zones), func(z *Zone) bool {
-		return d.Class != Host || !d.Addresses.IsZero() && !z.Owned.Overlaps(d.Addresses)
+		return d.Class != Host || !d.Bounds.IsZero() && !z.Owned.Overlaps(d.Bounds)
 	})
 }
 
@@ -134,6 +152,9 @@ func (s Scope) Includes(d *Device) bool {
 func (p *Policy) Device(name string) (*Device, error) {
 	if d, ok := p.Devices[name]; ok {
 		return d, nil
+	}
+	if t := p.Match(name); t != nil {
+		return nil, fmt.Errorf("the policy has no device %s of its own, and treats all machines of the template %s alike; name the template", name, t.Name)
 	}
 	return nil, Unknown("device", name, slices.Collect(maps.Keys(p.Devices)))
 }

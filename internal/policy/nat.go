@@ -62,7 +62,7 @@ func (p *Policy) Filter() []*Rule {
 			rules = append(rules, &scoped)
 		}
 	}
-	return append(rules, p.Policies...)
+	return slices.Concat(rules, p.Openings, p.Policies)
 }
 
 // ZonesBeforeRouting returns the zones of a destination that has not been routed yet, given its owner.

@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -16,6 +15,8 @@ const maxAliased = 4_000_000
 type reader struct {
 	problems Problems
 	aliased  int
+	// composing says that a Compose file is being read, where tags are for merging it with others.
+	composing bool
 }
 
 // node is a value in the text. The zero node is an absent one: reading it yields zero values and no problems.
@@ -32,9 +33,7 @@ func (n node) present() bool { return n.Node != nil }
 func (n node) pos() Pos { return Pos{n.file, n.Line, n.Column} }
 
 func (n node) fail(format string, args ...any) {
-	text := fmt.Sprintf(format, args...)
-	at := max(strings.LastIndex(text, "; "), 0)
-	n.r.problems = append(n.r.problems, Problem{n.pos(), text[:at], strings.TrimPrefix(text[at:], "; ")})
+	n.r.problems = append(n.r.problems, NewProblem(n.pos(), fmt.Sprintf(format, args...)))
 }
 
 // child follows an alias, if it is one.
@@ -49,6 +48,11 @@ func (n node) child(y *yaml.Node) node {
 			return node{}
 		}
 		c.Node = y.Alias
+	}
+	if n.r.composing && c.Tag == "!override" {
+		return c
+	} else if n.r.composing && c.Tag == "!reset" {
+		return node{}
 	}
 	if c.Style&yaml.TaggedStyle != 0 && !strings.HasPrefix(c.Tag, "!!") || c.Tag == "!" {
 		c.fail("YAML reads %q as a tag, which a policy has no use for; to exclude something, use not_source or not_dest", c.Tag)
@@ -66,6 +70,8 @@ func weight(y *yaml.Node) int {
 }
 
 func (n node) isNull() bool { return n.Kind == yaml.ScalarNode && n.ShortTag() == "!!null" }
+
+func (n node) isMapping() bool { return n.Kind == yaml.MappingNode }
 
 // text returns a scalar as it was typed, whatever type YAML would give it.
 func (n node) text() (string, bool) {
@@ -208,7 +214,7 @@ func (o *object) only(keys ...string) *object {
 func (o *object) refuse(key, remedy string) {
 	o.fields = slices.DeleteFunc(o.fields, func(f entry) bool {
 		if f.name == key {
-			f.key.fail("%q is not supported by this version of Sluice; %s", key, remedy)
+			f.key.fail("%q is not supported; %s", key, remedy)
 		}
 		return f.name == key
 	})
@@ -255,8 +261,4 @@ func oneOf[T ~string](kind string, choices ...T) func(string) (T, error) {
 		}
 		return "", Unknown(kind, text, names)
 	}
-}
-
-func unsupported(what, remedy string) error {
-	return errors.New(what + " is not supported by this version of Sluice; " + remedy)
 }

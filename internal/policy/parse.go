@@ -1,7 +1,6 @@
 package policy
 
 import (
-	"fmt"
 	"maps"
 	"regexp"
 	"slices"
@@ -12,19 +11,29 @@ import (
 type parser struct {
 	*Policy
 	reader
+	// composed has the ports of each Compose file.
+	composed map[string]node
+	// broken are the modules whose mappings could not all be read.
+	broken map[*Module]bool
+	// deviceGroups has the members of the groups that name devices, which are defined later.
+	deviceGroups map[*Group]node
 }
 
 // Parse merges the files in the order given. Its error is a Problems that lists everything wrong.
-func Parse(files []File) (*Policy, error) {
-	p := &parser{Policy: &Policy{
+func Parse(files []File) (*Policy, error) { return ParseWith(files, Stored{}) }
+
+// ParseWith is Parse for a revision that has stored settings.
+func ParseWith(files []File, stored Stored) (*Policy, error) {
+	p := &parser{composed: map[string]node{}, broken: map[*Module]bool{}, deviceGroups: map[*Group]node{}, Policy: &Policy{
 		Zones: map[string]*Zone{}, Groups: map[string]*Group{}, Services: map[string]*Service{},
-		Fabrics: map[string]*Fabric{}, Devices: map[string]*Device{},
+		Fabrics: map[string]*Fabric{}, Modules: map[string]*Module{}, Devices: map[string]*Device{},
 	}}
 	sections := []struct {
 		key  string
 		read func([]node)
 	}{
 		{"zones", p.readZones}, {"groups", p.readGroups}, {"services", p.readServices}, {"fabrics", p.readFabrics},
+		{composeSection, p.readComposed}, {"modules", p.readModules},
 		{"devices", p.readDevices}, {"management", p.readManagement}, {"rules", p.readRules},
 		{"policies", p.readPolicies}, {"nat", p.readNAT}, {"tests", p.readTests},
 	}
@@ -45,9 +54,10 @@ func Parse(files []File) (*Policy, error) {
 		}
 		s.read(parts)
 	}
-	if len(p.problems) > 0 {
+	if p.settle(stored); len(p.problems) > 0 {
 		return nil, p.problems.Sorted()
 	}
+	p.deriveOpenings()
 	return p.Policy, nil
 }
 
@@ -62,7 +72,6 @@ func (p *parser) documents(files []File, keys []string) (docs []*object, readabl
 		for _, root := range roots {
 			doc := node{root, f.Name, &p.reader}.object("the policy")
 			empty = empty && len(doc.fields) == 0 && !doc.faulty
-			doc.refuse("modules", "open the workload's ports with rules")
 			docs = append(docs, doc.only(keys...))
 		}
 	}
@@ -91,9 +100,9 @@ func definitions(kind string, valid *regexp.Regexp, parts []node) (out []entry) 
 				e.key.fail("%s %q is already defined at %s; rename or remove one of the two", kind, e.name, first.pos())
 				continue
 			}
-			if kind == "device" && strings.Contains(e.name, "*") {
-				e.key.fail("%v", unsupported(fmt.Sprintf("the device template %q", e.name), "list each device by its name"))
-			} else if !valid.MatchString(e.name) {
+			if kind == "device" && strings.Count(e.name, "*") > 1 {
+				e.key.fail("the template %q has more than one *; keep one", e.name)
+			} else if !valid.MatchString(e.name) && (kind != "device" || !IsTemplateName(e.name)) {
 				allowed := "63 letters, digits"
 				if valid == dottedName {
 					allowed = "253 letters, digits, dots"

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"regexp"
@@ -21,20 +22,21 @@ func (p *parser) readFabrics(parts []node) {
 
 func (p *parser) readDevices(parts []node) {
 	for _, def := range definitions("device", dottedName, parts) {
-		d := &Device{Named: def.named(), Labels: map[string]string{}}
+		d := &Device{Named: def.named(), Labels: map[string]string{}, Workloads: map[string]*Workload{}}
 		p.Devices[d.Name] = d
 		o := def.value.object("device " + d.Name)
-		o.refuse("modules", "open the workload's ports with rules")
-		o.refuse("container_bridges", "bind the bridges to a zone")
-		o.refuse("ephemeral", "remove it")
-		o.only("class", "bindings", "transit", "fabric", "labels", "addresses", "mode", "forwarding", "interfaces", "resolver")
+		o.only("class", "bindings", "transit", "fabric", "labels", "addresses", "mode", "forwarding", "interfaces", "resolver",
+			"modules", "container_bridges", "ephemeral")
 
 		d.Class = value(o.need("class", "firewall"), oneOf("class", Firewall, Router, Host))
 		d.Fabric = value(o.get("fabric"), func(name string) (*Fabric, error) { return lookUp("fabric", p.Fabrics, name) })
-		d.Addresses = addrset.OfAddrs(values(o.get("addresses"), addrset.ParseAddr)...)
+		readAddresses(d, o.get("addresses"))
 		d.Forwarding = value(o.get("forwarding"), asBool)
 		d.Resolver = value(o.get("resolver"), ParseResolver)
-		value(o.get("mode"), asMode)
+		d.Adopted = value(o.get("mode"), oneOf("mode", "enforcing", "adopted")) == "adopted"
+		if d.Ephemeral = value(o.get("ephemeral"), asDuration); d.Ephemeral != 0 && !d.IsTemplate() {
+			o.get("ephemeral").fail("only the machines of a template retire by themselves; remove it, or give the device a name like %s-*", d.Name)
+		}
 		for _, label := range o.get("labels").entries() {
 			if strings.Contains(label.name, "=") {
 				label.key.fail("a label's name cannot contain \"=\"; write it as {name: value}")
@@ -42,7 +44,40 @@ func (p *parser) readDevices(parts []node) {
 			d.Labels[label.name] = value(label.value, asText)
 		}
 		p.readLinks(d, o.get("bindings"), o.get("transit"))
+		readBridges(d, o.get("container_bridges"), o.get("transit").present())
 		readInterfaces(d, o.get("interfaces"))
+		p.readWorkloads(d, o.get("modules"))
+	}
+	p.Templates = slices.DeleteFunc(Sorted(p.Devices), func(d *Device) bool { return !d.IsTemplate() })
+	p.readDeviceGroups()
+}
+
+// readAddresses takes a single address as the machine's, unless the device stands for many machines.
+func readAddresses(d *Device, n node) {
+	ranges := values(n, addrset.ParseRange)
+	d.Bounds = addrset.New(ranges...)
+	d.Addresses = addrset.New(slices.DeleteFunc(ranges, func(r addrset.Range) bool { return d.IsTemplate() || r.From() != r.To() })...)
+}
+
+var defaultBridges = []packet.Pattern{"docker0", "podman*", "br-*"}
+
+func readBridges(d *Device, n node, listsTransit bool) {
+	if !n.present() {
+		// The transit that a router or a host has by default was not asked for, and so takes nothing away.
+		d.Bridges = slices.DeleteFunc(slices.Clone(defaultBridges), func(bridge packet.Pattern) bool {
+			link := d.Link(string(bridge))
+			return len(link.Zones) > 0 || link.Transit && listsTransit
+		})
+	} else if n.isNull() || len(n.items()) > 0 { // An empty list says that there are none.
+		d.Bridges = values(n, func(text string) (packet.Pattern, error) {
+			pattern, err := asPattern(text)
+			if pattern == packet.AnyInterface {
+				err = errors.New("* would leave no interface for the network; name the bridges, like docker0 or br-*")
+			} else if err == nil && slices.ContainsFunc(d.Links, func(l *Link) bool { return l.Pattern == pattern }) {
+				err = fmt.Errorf("%s is bound to a zone or listed as transit; keep it there or here", pattern)
+			}
+			return pattern, err
+		})
 	}
 }
 
@@ -56,13 +91,6 @@ func ParseResolver(text string) (netip.AddrPort, error) {
 		err = fmt.Errorf("%q is not a resolver's address; write one like 192.0.2.53, 192.0.2.53:5353 or [2001:db8::53]:53", text)
 	}
 	return resolver, err
-}
-
-func asMode(text string) (string, error) {
-	if strings.EqualFold(text, "adopted") {
-		return "", unsupported(`the mode "adopted"`, "remove it to enforce the policy on this device")
-	}
-	return oneOf("mode", "enforcing")(text)
 }
 
 var patternSyntax = regexp.MustCompile(`^([A-Za-z0-9_.@=-][A-Za-z0-9_.@+=-]{0,14})?\*?$`)

@@ -19,10 +19,10 @@ func (p *parser) readGroups(parts []node) {
 		g := &Group{Named: def.named()}
 		p.Groups[g.Name] = g
 		o := def.value.object("group " + g.Name)
-		g.Spec.Type = value(o.need("type", "static"), asGroupType)
+		g.Spec.Type = value(o.need("type", "static"), oneOf("group type", live.Static, live.DNS, live.ASN, live.Feed, live.Devices))
 		members := func(parse func(string) (string, error), keys ...string) {
 			o.only(append(keys, "type", "members", "refresh")...)
-			g.Spec.Members = slices.Compact(slices.Sorted(slices.Values(values(o.need("members", "[...]"), parse))))
+			g.Spec.Members = sortedSet(values(o.need("members", "[...]"), parse))
 			g.Spec.Refresh = value(o.get("refresh"), asDuration)
 		}
 		switch g.Spec.Type {
@@ -31,6 +31,8 @@ func (p *parser) readGroups(parts []node) {
 			if list := o.only("type", "members").need("members", "[192.0.2.0/24]"); len(list.items()) > 0 {
 				g.Addrs = addrset.New(values(list, addrset.ParseRange)...)
 			}
+		case live.Devices:
+			p.deviceGroups[g] = o.only("type", "members").need("members", "[role=web]")
 		case live.ASN:
 			members(asASN)
 		case live.DNS:
@@ -57,12 +59,7 @@ func (p *parser) nameGroup(text string, at Pos) (*Group, error) {
 	return p.Groups["&"+name], nil
 }
 
-func asGroupType(text string) (live.Type, error) {
-	if strings.EqualFold(text, "devices") {
-		return "", unsupported(`the group type "devices"`, "list the addresses in a static group")
-	}
-	return oneOf("group type", live.Static, live.DNS, live.ASN, live.Feed)(text)
-}
+func sortedSet(names []string) []string { return slices.Compact(slices.Sorted(slices.Values(names))) }
 
 func asASN(text string) (string, error) {
 	n, err := strconv.ParseUint(strings.TrimPrefix(strings.ToUpper(text), "AS"), 10, 32)

@@ -31,7 +31,7 @@ func (p *parser) readNAT(parts []node) {
 			only("source", "service", "to_port", "dest", "not_dest")
 			p.readRedirect(o, n)
 		case "static", "netmap":
-			only("internal", "external", "egress")
+			only("internal", "external", "egress", "direction")
 			p.readMapping(o, n, kind == "static")
 		}
 		p.NAT = append(p.NAT, n)
@@ -159,6 +159,7 @@ func (p *parser) readMapping(o *object, n *NAT, single bool) {
 		return prefix, err
 	}
 	internal, external := value(o.need("internal", "10.0.0.5"), side), value(o.need("external", "192.0.2.5"), side)
+	direction := value(o.get("direction"), oneOf("direction", "in", "out", "both"))
 	if !internal.IsValid() || !external.IsValid() {
 		return
 	}
@@ -168,4 +169,10 @@ func (p *parser) readMapping(o *object, n *NAT, single bool) {
 		o.get("external").fail("%s and %s differ in size; give both the same prefix length", internal, external)
 	}
 	n.mapPrefix(internal, external)
+	switch direction {
+	case "in":
+		n.Out = nil
+	case "out":
+		n.In = nil
+	}
 }

@@ -96,11 +96,15 @@ func portless(services []packet.Service) (packet.Service, bool) {
 }
 
 func origin(o *object, section string) Origin {
-	origin := Origin{Pos: o.pos(), Section: section}
-	if comment := o.get("comment"); comment.present() && !comment.isNull() && (comment.Value != "" || len(comment.Content) > 0) {
-		origin.Comment = norm.NFC.String(value(comment, asText))
+	return Origin{Pos: o.pos(), Section: section, Comment: remark(o.get("comment"))}
+}
+
+// remark reads free text, which may be empty.
+func remark(n node) string {
+	if !n.present() || n.isNull() || n.Value == "" && len(n.Content) == 0 {
+		return ""
 	}
-	return origin
+	return norm.NFC.String(value(n, asText))
 }
 
 func (p *parser) rule(o *object, section string) *Rule {

@@ -18,10 +18,18 @@ type Policy struct {
 	Groups   map[string]*Group
 	Services map[string]*Service
 	Fabrics  map[string]*Fabric
+	Modules  map[string]*Module
 	Devices  map[string]*Device
+	// Templates are the devices that stand for many machines, in name order.
+	Templates []*Device
+	// Stored are the revision's settings that are not in the text, in the order in which they were made.
+	Stored []*Setting
 
 	// The three lists of rules, each in the order in which it is tried.
 	Management, Rules, Policies []*Rule
+
+	// Openings are the rules that the workloads come to.
+	Openings []*Rule
 
 	NAT   []*NAT
 	Tests []*Test
@@ -93,7 +101,8 @@ func Sorted[T any](section map[string]*T) []*T {
 	return out
 }
 
-// Group is a named set of addresses. The one behind a selector's DNS name is named "&" and that name.
+// Group is a named set of addresses. The one behind a selector's DNS name is named "&" and that name,
+// and the one that leads to a device's modules "@" and the device's.
 type Group struct {
 	Named
 	Spec live.Spec
@@ -117,7 +126,7 @@ func (p *Policy) LiveSpecs() map[string]live.Spec {
 
 // GroupMark returns a group's name as a selector writes it.
 func GroupMark(name string) string {
-	if strings.HasPrefix(name, "&") {
+	if strings.ContainsAny(name, "&@") {
 		return name
 	}
 	return "+" + name
@@ -142,6 +151,16 @@ type Selector struct {
 	Addrs addrset.Set
 }
 
+func (s Selector) String() string {
+	switch {
+	case s.Group != nil:
+		return s.Zone + ":" + GroupMark(s.Group.Name)
+	case !s.Addrs.IsZero():
+		return s.Zone + ":" + s.Addrs.String()
+	}
+	return s.Zone
+}
+
 // End is a condition on one end of a flow: one of Any matches it and none of Not does.
 type End struct{ Any, Not []Selector }
 
@@ -151,9 +170,11 @@ var Anywhere = End{Any: []Selector{{Zone: All}}}
 // Origin is the entry of a policy that a verdict comes from.
 type Origin struct {
 	Pos
-	// Section is the entry's section: management, rules, policies or nat.
+	// Section is the entry's section: management, rules, policies, nat or modules.
 	Section string `json:"section"`
 	Comment string `json:"comment,omitzero"`
+	// What names an entry that its section does not describe well enough.
+	What string `json:"-"`
 }
 
 // Rule is an entry of management, rules or policies.

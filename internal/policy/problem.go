@@ -30,6 +30,18 @@ type Problem struct {
 
 func (p Problem) String() string { return fmt.Sprintf("%s: %s; %s", p.Pos, p.Message, p.Remedy) }
 
+// NewProblem places a message of the form "cause; remedy".
+func NewProblem(pos Pos, text string) Problem {
+	at := strings.LastIndex(text, "; ")
+	if at < 0 {
+		return Problem{pos, text, ""}
+	}
+	return Problem{pos, text[:at], text[at+2:]}
+}
+
+// cause returns an error's message without its remedy.
+func cause(err error) string { return NewProblem(Pos{}, err.Error()).Message }
+
 // Problems is the error that refuses a policy.
 type Problems []Problem
 

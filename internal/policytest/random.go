@@ -38,6 +38,14 @@ var (
 	ports    = []uint16{22, 53, 80, 81, 443, 8080}
 )
 
+const modules = `modules:
+  app:
+    containers: {web: {publish: ["8080:80", "443", "10.1.0.5:22:2222"]}}
+    listens: [{port: 8080, source: [a, "net:+l0"]}, {port: 2222, source: "all:+s1"}]
+  resolver:
+    listens: {port: [53/udp, 53], source: [b, c]}
+`
+
 // Rand is a source of random choices.
 type Rand struct{ *rand.Rand }
 
@@ -72,7 +80,7 @@ type Draft struct {
 	parents              map[string]string
 	connected            bool
 	groups               [2]string
-	devices              []string
+	devices, workloads   []string
 	rules, policies, nat []string
 }
 
@@ -115,7 +123,7 @@ func NewDraft(r Rand, devices, rules int) Draft {
 	for range r.IntN(4) {
 		d.nat = append(d.nat, d.translation(r))
 	}
-	return d
+	return d.Redeploy(r)
 }
 
 func (d Draft) device(r Rand, i int) string {
@@ -139,6 +147,20 @@ func (d Draft) device(r Rand, i int) string {
 	}
 	return text + r.maybe(2, "addresses", fmt.Sprintf(`["%s", "%s"]`, OwnAddress(i, packet.IPv4), OwnAddress(i, packet.IPv6))) +
 		r.maybe(4, "interfaces", fmt.Sprintf(`{"%s": {allow: %s%s}}`, Pick(r, "eth1", "br-*", "*"), Pick(r, packet.Allowances...), r.maybe(2, "mss", Pick(r, "1400", "pmtu"))))
+}
+
+func (r Rand) workloads() string {
+	return r.maybe(6, "mode", "adopted") + r.maybe(2, "modules", Pick(r, "app", "[app, resolver]", "{app: {ports: {8080: 81}}}",
+		fmt.Sprintf("{app: {expose: {443: %q}}}", r.narrowed(r.zone())), "{resolver: {expose: {53/udp: none}}}"))
+}
+
+// Redeploy returns the policy with other modules and modes on every device.
+func (d Draft) Redeploy(r Rand) Draft {
+	d.workloads = make([]string, len(d.devices))
+	for i := range d.workloads {
+		d.workloads[i] = r.workloads()
+	}
+	return d
 }
 
 func (r Rand) zone() string { return Pick(r, "a", "b", "c", "d", "net", "net", "vpn") }
@@ -231,7 +253,7 @@ func (d Draft) Edit(r Rand) Draft {
 		}
 		return list
 	}
-	switch r.IntN(12) {
+	switch r.IntN(13) {
 	case 0, 1, 2:
 		return d.Move(r)
 	case 3:
@@ -243,6 +265,8 @@ func (d Draft) Edit(r Rand) Draft {
 		d.policies = edit(d.policies, d.policy)
 	case 6, 7:
 		d.nat = edit(d.nat, d.translation)
+	case 12:
+		return d.Redeploy(r)
 	case 8, 9:
 		// Every scoped entry passes to the next device, which moves denials along the path.
 		var renames []string
@@ -271,9 +295,10 @@ func (d Draft) Files() []policy.File {
 	fmt.Fprintf(&out, "groups:\n  s0: {type: static, members: %s}\n  s1: {type: static, members: %s}\n", d.groups[0], d.groups[1])
 	out.WriteString("  l0: {type: asn, members: 64500}\n  l1: {type: asn, members: 64501}\n")
 	out.WriteString("services: {web: [tcp/80, tcp/443, udp/443]}\nfabrics: {on: {enforce_on_routers: true}}\n")
+	out.WriteString(modules)
 	out.WriteString("management: {source: \"a:+s0\", service: ssh}\ndevices:\n")
 	for i, device := range d.devices {
-		fmt.Fprintf(&out, "  %s: {%s}\n", DeviceName(i), device)
+		fmt.Fprintf(&out, "  %s: {%s}\n", DeviceName(i), device+d.workloads[i])
 	}
 	for i, entries := range [][]string{d.rules, d.policies, d.nat} {
 		out.WriteString([]string{"rules", "policies", "nat"}[i] + ":\n")

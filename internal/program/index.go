@@ -38,7 +38,7 @@ func (e End) Within(c Class) (n Narrowing, ok bool) {
 		if !t.Covers(c) {
 			continue
 		}
-		if ok = true; !t.narrowed() {
+		if ok = true; !t.Narrowed() {
 			n = Narrowing{}
 			break
 		}
@@ -48,7 +48,7 @@ func (e End) Within(c Class) (n Narrowing, ok bool) {
 		if !t.Covers(c) {
 			continue
 		}
-		if !t.narrowed() {
+		if !t.Narrowed() {
 			return n, false
 		}
 		n.Not, n.key = append(n.Not, t), n.key+"-"+strconv.Itoa(i)

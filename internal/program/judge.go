@@ -43,19 +43,37 @@ func (p Passage) Passes() bool { return p.Verdict == packet.Pass }
 
 // Follow takes a flow through all stages. Its Out is where it would go untranslated; route gives the
 // flow that the filter sees once a DNAT action has been applied.
+//
+// A flow that a runtime translates into a container is to be given as one to the device, as the client
+// asked for it. One that leaves a container is to be given with the source address that it leaves with.
 func (j *Judge) Follow(arriving packet.Flow, route func(packet.Flow, packet.Action) packet.Flow) Passage {
 	p := Passage{Judged: arriving, DNAT: packet.Pass, SNAT: packet.Pass}
+	isBridge := j.program.Builtins.IsBridge
+	contained := isBridge(arriving.In)
+	if contained {
+		arriving.In, p.Judged.In = "", ""
+	}
 	if arriving.In != "" {
 		if p.DNAT = j.Decide(j.program.Tables[DNAT], arriving); p.DNAT != packet.Pass {
 			p.Judged = route(arriving, p.DNAT)
 		}
 	}
-	if p.Judged.Out != "" {
+	entering := isBridge(p.Judged.Out)
+	if entering && (arriving.In == "" || p.DNAT != packet.Pass) {
+		p.Judged, entering = packet.Flow{Header: arriving.Header, In: arriving.In}, false
+	}
+	translated := p.Judged.Out != "" && !contained && !entering
+	if translated {
 		p.SNAT = j.Decide(j.program.Tables[SNAT], p.Judged)
 	}
 	builtin := j.program.Builtins.Pass(p.Judged)
-	if p.Verdict = packet.Pass; !builtin {
-		p.Verdict = j.Decide(j.program.Tables[Filter], p.Judged)
+	switch filter := j.program.Tables[Filter]; {
+	case entering && !filter.Adopted:
+		p.Verdict = packet.Deny
+	case entering, builtin:
+		p.Verdict = packet.Pass
+	default:
+		p.Verdict = j.Decide(filter, p.Judged)
 	}
 
 	hold := func(stage Stage, f packet.Flow, outcome packet.Action) {
@@ -66,11 +84,14 @@ func (j *Judge) Follow(arriving packet.Flow, route func(packet.Flow, packet.Acti
 	if arriving.In != "" && !j.program.Builtins.ToServer(arriving.Header) {
 		hold(DNAT, arriving, p.DNAT)
 	}
-	if !builtin {
+	if !builtin && !entering {
 		hold(Filter, p.Judged, packet.Pass)
-		if p.Judged.Out != "" {
+		if translated {
 			hold(SNAT, p.Judged, p.SNAT)
 		}
+	}
+	if contained && p.Verdict.Refuses() {
+		p.Verdict = packet.Deny // It is judged on its way out, where the kernel can no longer answer it.
 	}
 	return p
 }
@@ -122,6 +143,9 @@ func (j *Judge) MayAccept(f packet.Flow, isNew func(*Rule) bool) bool {
 }
 
 func (j *Judge) firstMatch(t *Table, f packet.Flow, isMember func(c Case, excluding bool, group string, a netip.Addr) bool) packet.Action {
+	if t.Spares(f) {
+		return packet.Pass
+	}
 	if t.Forwarded.Verb != "" && f.In != "" && f.Out != "" {
 		return t.Forwarded
 	}

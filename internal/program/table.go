@@ -24,6 +24,9 @@ type Table struct {
 	Default packet.Action `json:"default"`
 	// Static holds the members of the static groups that the rules name.
 	Static map[string]addrset.Set `json:"static,omitzero"`
+	// Adopted confines all of the above to the flows to the device that are in Enforced. Every other flow passes.
+	Adopted  bool         `json:"adopted,omitzero"`
+	Enforced []packet.Box `json:"enforced,omitzero"`
 
 	once        sync.Once
 	hash, shape string
@@ -43,6 +46,21 @@ func (t *Table) Allowances(iface string) (kinds []packet.Allowance) {
 		}
 	}
 	return kinds
+}
+
+// Spares reports whether a flow passes only because the device is adopted, or would pass anyway.
+func (t *Table) Spares(f packet.Flow) bool {
+	return t.Adopted && (f.Out != "" || !packet.AnyContains(t.Enforced, f.Header))
+}
+
+// Enforcing returns the table as it would be if the device were not adopted.
+func (t *Table) Enforcing() *Table {
+	if !t.Adopted {
+		return t
+	}
+	next := t.WithRules(t.Rules)
+	next.Adopted, next.Enforced = false, nil
+	return next
 }
 
 // Allowed returns what passes ahead of the rules between two interfaces.
@@ -161,7 +179,8 @@ type Term struct {
 	Addrs  addrset.Set `json:"addrs,omitzero"`
 }
 
-func (t Term) narrowed() bool { return t.Static != "" || t.Live != "" || !t.Addrs.IsZero() }
+// Narrowed reports whether the term matches only some addresses of its zone.
+func (t Term) Narrowed() bool { return t.Static != "" || t.Live != "" || !t.Addrs.IsZero() }
 
 // Covers reports whether the term's zone covers a class.
 func (t Term) Covers(c Class) bool { return t.Zone == AnyZone || slices.Contains(c.Zones, t.Zone) }
@@ -185,7 +204,7 @@ func terms(rules []*Rule) iter.Seq[Term] {
 
 // WithRules returns the table with other rules, and only the static groups that they name.
 func (t *Table) WithRules(rules []*Rule) *Table {
-	next := &Table{Source: t.Source, Dest: t.Dest, Forwarded: t.Forwarded, Allow: t.Allow, Rules: rules, Default: t.Default}
+	next := &Table{Source: t.Source, Dest: t.Dest, Forwarded: t.Forwarded, Allow: t.Allow, Rules: rules, Default: t.Default, Adopted: t.Adopted, Enforced: t.Enforced}
 	for term := range terms(rules) {
 		if term.Static != "" {
 			if next.Static == nil {
@@ -232,6 +251,9 @@ func (t *Table) digest() {
 	parts := []string{Digest(t.Source), Digest(t.Dest), t.Forwarded.String(), Digest(t.Allow), t.Default.String()}
 	for _, r := range t.Rules {
 		parts = append(parts, r.ID)
+	}
+	if t.Adopted {
+		parts = append(parts, "adopted", Digest(t.Enforced))
 	}
 	t.shape = Digest(parts)
 	members := map[string]string{}

@@ -24,8 +24,6 @@ type Workloads struct {
 type Module struct {
 	Name       string             `json:"name"`
 	Containers []module.Container `json:"containers,omitzero"`
-	// Degraded says that the mappings are in doubt, so the containers are to be left as they are.
-	Degraded bool `json:"degraded,omitzero"`
 }
 
 // Opening lets clients through a found firewall, to the machine ports that they ask for.

@@ -244,7 +244,14 @@ func (s *Space) ChangedCells(scope flowset.Set, tables ...*program.Table) iter.S
 	}
 
 	var both big.Int
+	enforcedAlike := s.Boxes(a.Enforced...) == s.Boxes(b.Enforced...)
 	return s.cells(tables, srcs, dsts, scope, func(c Cell) bool {
+		switch {
+		case a.Adopted != b.Adopted, c.Dst.Own && !enforcedAlike:
+			return true
+		case a.Adopted && !c.Dst.Own:
+			return false
+		}
 		if c.Forwarded() && (a.Forwarded.Verb != "" || b.Forwarded.Verb != "") {
 			return a.Forwarded != b.Forwarded
 		}

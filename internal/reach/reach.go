@@ -90,6 +90,11 @@ type List struct {
 // List returns the list between two classes on two interfaces. A nil class is an end in no zone.
 func (s *Space) List(t *program.Table, in string, src *program.Class, out string, dst *program.Class) List {
 	l := List{Default: t.Default, view: s.view(t), allowed: s.Boxes(t.Allowed(in, out)...)}
+	if t.Adopted && out != "" {
+		l.allowed = flowset.All
+	} else if t.Adopted {
+		l.allowed = s.Or(l.allowed, s.Minus(flowset.All, s.Boxes(t.Enforced...)))
+	}
 	if in != "" && out != "" && t.Forwarded.Verb != "" {
 		l.Default = t.Forwarded
 		return l
@@ -172,7 +177,9 @@ type Step struct {
 // Steps returns the part of a list that can match within a scope.
 func (s *Space) Steps(l List, scope flowset.Set) (steps []Step) {
 	if allowed := s.And(l.allowed, scope); allowed != flowset.Empty {
-		steps = append(steps, Step{AllowedStep, packet.Pass, allowed})
+		if steps = append(steps, Step{AllowedStep, packet.Pass, allowed}); allowed == scope {
+			return steps
+		}
 	}
 	for i, c := range l.Cases {
 		if match := s.And(s.Match(l, i), scope); match != flowset.Empty {

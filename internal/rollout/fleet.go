@@ -45,10 +45,14 @@ type Device struct {
 
 	// Declared and Reported are the device's addresses, from the policy and from its agent.
 	Declared, Reported addrset.Set
+	// Bounds is where the policy says that its addresses lie.
+	Bounds addrset.Set
 
 	Enrolled, Online bool
 	// Skipped leaves the device out of what others wait for, until it next connects.
 	Skipped bool
+	// Paused says that the machine has been told to filter nothing, whatever program it has confirmed.
+	Paused bool
 	// Ahead says that the device runs a program that this server never issued. It is handed nothing
 	// until an operator applies a policy, since the server may be the one that is out of date.
 	Ahead bool
@@ -85,8 +89,8 @@ func (f *Fleet) update(name string, change func(*Device)) {
 
 // Goal is what a revision asks of one device.
 type Goal struct {
-	Program   *program.Program
-	Addresses addrset.Set
+	Program           *program.Program
+	Addresses, Bounds addrset.Set
 }
 
 // Revise makes a revision the newest. It may come at any point of a rollout.
@@ -100,7 +104,7 @@ func (f *Fleet) Revise(revision int, goals map[string]Goal, moves []compile.Move
 		}
 	}
 	for name, goal := range goals {
-		f.update(name, func(d *Device) { d.Target, d.Declared = goal.Program, goal.Addresses })
+		f.update(name, func(d *Device) { d.Target, d.Declared, d.Bounds = goal.Program, goal.Addresses, goal.Bounds })
 	}
 	for _, m := range moves {
 		f.Moves = append(slices.Clip(f.Moves), Move{m, revision})
@@ -118,8 +122,29 @@ func (f *Fleet) Overrule() {
 // What an earlier machine of that name was granted still stands, so that its holds do.
 func (f *Fleet) Enroll(name string) {
 	f.update(name, func(d *Device) {
-		*d = Device{Target: d.Target, Next: d.Next, Handed: d.Handed, Serial: d.Serial, Declared: d.Declared, Enrolled: true}
+		*d = Device{Target: d.Target, Next: d.Next, Handed: d.Handed, Serial: d.Serial, Declared: d.Declared, Bounds: d.Bounds, Enrolled: true}
 	})
+}
+
+// Admit adds a machine of a template, to be enrolled next. Nothing new is issued, so the generation stays.
+func (f *Fleet) Admit(name string, goal Goal) {
+	f.update(name, func(d *Device) {
+		d.Target, d.Next, d.Declared, d.Bounds = goal.Program, cmp.Or(d.Next, goal.Program), goal.Addresses, goal.Bounds
+	})
+}
+
+// Retire forgets a machine, so that nothing waits for it. If the policy names its device, that stays, unenrolled.
+func (f *Fleet) Retire(name string, named bool) {
+	if d := f.Devices[name]; named {
+		f.Devices[name] = Device{Target: d.Target, Next: d.Next, Serial: d.Serial, Declared: d.Declared, Bounds: d.Bounds}
+	} else {
+		delete(f.Devices, name)
+	}
+}
+
+// Pause records whether a machine is paused.
+func (f *Fleet) Pause(name string, paused bool) {
+	f.update(name, func(d *Device) { d.Paused = paused })
 }
 
 // Connect records that a device is online, and the program that it has made its floor: none if serial is zero.

@@ -1,6 +1,7 @@
 package rollout
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"sync"
@@ -82,8 +83,8 @@ func coarseHold(name string, d Device, behind []string, moving bool) hold {
 	if !moving {
 		behind = slices.DeleteFunc(slices.Clone(behind), func(other string) bool { return other == name })
 	}
-	gates := candidates(d)
-	if len(behind) == 0 || len(gates) == 0 {
+	gates, confined := candidates(d), holdOpenings(d, func(program.Opening, []program.Opening) bool { return true })
+	if len(behind) == 0 || len(gates) == 0 && confined == nil {
 		return hold{}
 	}
 	for i, g := range gates {
@@ -94,7 +95,7 @@ func coarseHold(name string, d Device, behind []string, moving bool) hold {
 			gates[i].Now = d.Target.Tables[g.Stage]
 		}
 	}
-	return hold{d.Target.WithGates(gates), behind, true}
+	return hold{cmp.Or(confined, d.Target).WithGates(gates), behind, true}
 }
 
 func (p *Planner) prune(t *program.Table, guard flowset.Set) *program.Table {
@@ -103,7 +104,7 @@ func (p *Planner) prune(t *program.Table, guard flowset.Set) *program.Table {
 
 // opening returns the flows within a guard that a device's target carries and that a gate would stop.
 func (p *Planner) opening(d Device, gate program.Gate, guard flowset.Set) flowset.Set {
-	own := d.Addresses()
+	own := d.own()
 	return remember(p.openings, openingKey{gate.Was.Hash(), d.Target.Hash(), own.String(), gate.Stage, gate.Outcome, guard}, func() flowset.Set {
 		gained := p.Gained(gate.Was, d.Target.Tables[gate.Stage], nil, guard)[gate.Outcome]
 		return p.Carried(d.Target, gate.Stage, gate.Outcome, p.At(gained, own), own)
@@ -137,8 +138,13 @@ func (p *Planner) exactHold(name string, d Device, pending func() *pending) (h h
 		gates, allHeld = append(gates, gate), p.Or(allHeld, held)
 		key += fmt.Sprint(gate.Stage, gate.Outcome, gate.Was.Hash(), bound, ";")
 	}
-	if gates != nil {
-		h.program = remember(p.programs, d.Target.Hash()+key, func() *program.Program { return d.Target.WithGates(gates) })
+	confined := holdOpenings(d, func(o program.Opening, granted []program.Opening) bool {
+		held := p.And(p.Minus(p.admitted(d, o), p.admitted(d, granted...)), pending().of(name))
+		allHeld = p.Or(allHeld, held)
+		return held != flowset.Empty
+	})
+	if base := cmp.Or(confined, d.Target); gates != nil || confined != nil {
+		h.program = remember(p.programs, base.Hash()+key, func() *program.Program { return base.WithGates(gates) })
 		h.waitingFor = pending().blockers(name, allHeld)
 	}
 	return h

@@ -54,13 +54,20 @@ func mayRun(d Device) (programs []*program.Program) {
 	for _, h := range d.Handed {
 		programs = append(programs, h.Program)
 	}
-	if d.Confirmed == 0 && d.Target != nil {
+	if (d.Confirmed == 0 || d.Paused) && d.Target != nil {
 		unfiltered := &program.Program{Tables: d.Target.Tables}
 		unfiltered.Tables[program.Filter] = &program.Table{Default: packet.Pass}
 		if d.Target.Tables[program.Filter].Forwarded == packet.Deny {
 			unfiltered.Tables[program.Filter].Forwarded = packet.Deny // A host is on nobody else's path.
 		}
 		programs = append(programs, unfiltered)
+		for _, h := range d.Handed {
+			if d.Paused { // A pause keeps whichever translations the machine has.
+				translating := &program.Program{Tables: h.Program.Tables}
+				translating.Tables[program.Filter] = unfiltered.Tables[program.Filter]
+				programs = append(programs, translating)
+			}
+		}
 	}
 	return programs
 }
@@ -68,9 +75,10 @@ func mayRun(d Device) (programs []*program.Program) {
 // closingOf returns the flows that a device may be carrying and that its target refuses or translates otherwise.
 func (p *pending) closingOf(d Device) flowset.Set {
 	var sets []flowset.Set
-	own := d.Addresses()
+	own := d.own()
 	for _, running := range mayRun(d) {
-		sets = append(sets, remember(p.closings, [3]string{running.Hash(), d.Target.Hash(), own.String()}, func() (closing flowset.Set) {
+		sets = append(sets, remember(p.closings, [3]string{running.Hash(), d.Target.Hash(), own.String()}, func() flowset.Set {
+			closing := p.withdrawing(d, running)
 			for _, stage := range program.Stages {
 				for outcome, flows := range p.Gained(d.Target.Tables[stage], running.Tables[stage], reach.GatesOf(running, stage), flowset.All) {
 					closing = p.Or(closing, p.Carried(running, stage, outcome, p.At(flows, own), own))
@@ -94,8 +102,8 @@ func (p *pending) translations(f *Fleet) (all []reach.Translation) {
 			for _, stage := range []program.Stage{program.DNAT, program.SNAT} {
 				if running != nil && len(running.Tables[stage].Rules) > 0 && !seen[running.Tables[stage].Hash()] {
 					seen[running.Tables[stage].Hash()] = true
-					all = append(all, remember(p.nats, [2]string{running.Tables[stage].Hash(), d.Addresses().String()}, func() []reach.Translation {
-						return p.Translations(running.Tables[stage], d.Addresses())
+					all = append(all, remember(p.nats, [2]string{running.Tables[stage].Hash(), d.own().String()}, func() []reach.Translation {
+						return p.Translations(running.Tables[stage], d.own())
 					})...)
 				}
 			}

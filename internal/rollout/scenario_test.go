@@ -90,7 +90,7 @@ func (s *scenario) chooseProbes(r policytest.Rand) {
 	for range 600 {
 		p := probe{header: policytest.Header(r)}
 		order := r.Perm(s.devices)[:2+r.IntN(s.devices-1)]
-		if r.OneIn(5) {
+		if r.OneIn(3) {
 			p.header.Dst = policytest.OwnAddress(order[len(order)-1], p.header.Family())
 		}
 		own := r.OneIn(6)
@@ -114,11 +114,20 @@ func (s *scenario) chooseProbes(r policytest.Rand) {
 			}
 			h = leaving(next, s.intends(guide, next, h))
 		}
-		byInterest[min(undecided, 2)] = append(byInterest[min(undecided, 2)], p)
+		if !slices.ContainsFunc(p.path, s.onBridge) {
+			byInterest[min(undecided, 2)] = append(byInterest[min(undecided, 2)], p)
+		}
 	}
 	for interest, most := range []int{8, 16, 40} {
 		s.probes = append(s.probes, byInterest[interest][:min(most, len(byInterest[interest]))]...)
 	}
+}
+
+// onBridge reports whether a hop uses what some revision takes for a container bridge, and so for no part of a path.
+func (s *scenario) onBridge(at hop) bool {
+	return slices.ContainsFunc(s.plain, func(devices []*analyze.Evaluator) bool {
+		return devices[at.device].Device.IsBridge(at.in) || devices[at.device].Device.IsBridge(at.out)
+	})
 }
 
 // alike reports whether two passages refuse a flow, or carry it with the same translation.
@@ -188,6 +197,23 @@ type step struct {
 	passage program.Passage
 	// intended is what each revision would have done.
 	intended [revisionCount]program.Passage
+	// found says that this is not the device's table, but a firewall found on it that refuses all but the openings.
+	found bool
+}
+
+func admits(p *program.Program, h packet.Header) program.Passage {
+	if slices.ContainsFunc(p.Workloads.Openings, func(o program.Opening) bool { return packet.AnyContains(o.Boxes(), h) }) {
+		return program.Passage{Verdict: packet.Pass}
+	}
+	return program.Passage{Verdict: packet.Deny}
+}
+
+func (s *scenario) foundStep(running *program.Program, at hop, h packet.Header) *step {
+	found := &step{hop: at, header: h, passage: admits(running, h), found: true}
+	for i, r := range s.revisions {
+		found.intended[i] = admits(r.Devices[policytest.DeviceName(at.device)].Program, h)
+	}
+	return found
 }
 
 // trace follows a probe through the programs. It goes on past a refusal if no revision translates it
@@ -196,7 +222,9 @@ func (s *scenario) trace(p probe, running []*program.Program) (steps []*step) {
 	h := p.header
 	for _, at := range p.path {
 		next := s.does(running[at.device], at, h)
-		steps = append(steps, next)
+		if steps = append(steps, next); at.flow(h).Out == "" {
+			steps = append(steps, s.foundStep(running[at.device], at, h))
+		}
 		translated := func(p program.Passage) bool { return p.DNAT != packet.Pass || p.SNAT != packet.Pass }
 		if next.passage.Judged.Out == "" || !next.passage.Passes() && slices.ContainsFunc(next.intended[:], translated) {
 			break
@@ -209,6 +237,10 @@ func (s *scenario) trace(p probe, running []*program.Program) (steps []*step) {
 // closes reports whether a device that runs a program lets a header through, on some interfaces and
 // for some live members, where a revision does not. It tries them all.
 func (s *scenario) closes(device int, running *program.Program, revision int, h packet.Header) bool {
+	target := s.revisions[revision].Devices[policytest.DeviceName(device)].Program
+	if ownAddresses(device).Contains(h.Dst) && admits(running, h).Passes() && !admits(target, h).Passes() {
+		return true
+	}
 	members := program.Members{}
 	judge, plain := program.NewJudge(running, members), *s.plain[revision][device]
 	plain.Members = members

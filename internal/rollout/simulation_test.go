@@ -4,6 +4,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"runtime"
 	"slices"
 	"strconv"
@@ -299,11 +300,14 @@ func (w *world) checkIssued(traces [][]*step) error {
 		for _, s := range steps {
 			d := w.stored.Devices[policytest.DeviceName(s.hop.device)]
 			intended, next := s.intended[w.newest()], w.does(d.Next, s.hop, s.header).passage
+			if s.found {
+				next = admits(d.Next, s.header)
+			}
 			if next.Passes() && !alike(next, intended) || d.Online && d.granted().Hash() != d.Next.Hash() {
 				return fmt.Errorf("%w: %+v", errSlowClose, s)
 			}
 			if intended.Passes() && !next.Passes() {
-				if w.held++; !w.hasNAT && !d.Coarse && !w.mustHold(s.hop.device, s.header) {
+				if w.held++; !w.hasNAT && !d.Coarse && !s.found && !w.mustHold(s.hop.device, s.header) {
 					return fmt.Errorf("%w: %+v", errOverheld, s)
 				}
 			}
@@ -375,6 +379,19 @@ func oneEarly(w *world) {
 	w.fleet.advance(w.planner, func(*Fleet) map[string]hold { return w.holdsOf(hopeful) })
 }
 
+// openingsAtOnce holds what tables open, but not what found firewalls do.
+func openingsAtOnce(w *world) {
+	w.fleet.advance(w.planner, func(f *Fleet) map[string]hold {
+		holds := maps.Clone(w.holdsOf(f))
+		for name, h := range holds {
+			if h.program != nil {
+				holds[name] = hold{program: f.Devices[name].Target.WithGates(h.program.Gates)}
+			}
+		}
+		return holds
+	})
+}
+
 // bothZones stages a move the obvious way: until every device has heard of it, the subnet is in its
 // old zone and its new one.
 func bothZones(w *world) {
@@ -416,6 +433,7 @@ func TestSimulationCatchesSeededFaults(t *testing.T) {
 	}{
 		{"no hold", noHold, policytest.Draft.Edit},
 		{"one confirmation early", oneEarly, policytest.Draft.Edit},
+		{"openings not held", openingsAtOnce, policytest.Draft.Redeploy},
 		{"subnet in both zones", bothZones, policytest.Draft.Move},
 	} {
 		t.Run(c.name, func(t *testing.T) {

@@ -24,6 +24,14 @@ const (
 // Addresses returns all that are known to be the device's.
 func (d Device) Addresses() addrset.Set { return d.Declared.Union(d.Reported) }
 
+// own returns addresses that take in the device's own. None means unknown.
+func (d Device) own() addrset.Set {
+	if d.Reported.IsZero() {
+		return d.Declared.Union(d.Bounds)
+	}
+	return d.Addresses()
+}
+
 // Latest returns the last handout, if there is one.
 func (d Device) Latest() (Handout, bool) {
 	if len(d.Handed) == 0 {
@@ -55,8 +63,8 @@ func (d Device) counts() bool { return d.Enrolled && d.Target != nil && !d.Skipp
 
 // behind reports whether the device may be running other tables than its target's.
 func (d Device) behind() bool {
-	return d.Confirmed == 0 || slices.ContainsFunc(d.Handed, func(h Handout) bool {
-		return slices.ContainsFunc(program.Stages[:], func(s program.Stage) bool {
+	return d.Confirmed == 0 || d.Paused || slices.ContainsFunc(d.Handed, func(h Handout) bool {
+		return mayWithdraw(h.Program, d.Target) || slices.ContainsFunc(program.Stages[:], func(s program.Stage) bool {
 			return h.Program.Tables[s].Hash() != d.Target.Tables[s].Hash()
 		})
 	})
@@ -65,7 +73,7 @@ func (d Device) behind() bool {
 // Holding reports whether any device has a hold.
 func (f *Fleet) Holding() bool {
 	for _, d := range f.Devices {
-		if d.Next != nil && len(d.Next.Gates) > 0 {
+		if d.Next != nil && d.Next.Holds() {
 			return true
 		}
 	}
@@ -81,11 +89,11 @@ func (f *Fleet) Phases() map[string]Phase {
 			phases[name] = Unenrolled
 		case d.Target == nil:
 			phases[name] = Unmanaged
-		case d.Current() && len(d.Next.Gates) > 0:
+		case d.Current() && d.Next.Holds():
 			phases[name] = Holding
 		case d.Current():
 			phases[name] = Converged
-		case !d.behind() && len(d.Handed[0].Program.Gates) > 0:
+		case !d.behind() && d.Handed[0].Program.Holds():
 			phases[name] = Opening
 		case staged:
 			phases[name] = Closing
@@ -104,7 +112,7 @@ func (f *Fleet) WaitingFor() []string {
 // Converged reports whether every device that counts has confirmed its target.
 func (f *Fleet) Converged() bool {
 	for _, d := range f.Devices {
-		if d.counts() && (!d.Current() || len(d.Next.Gates) > 0) {
+		if d.counts() && (!d.Current() || d.Next.Holds()) {
 			return false
 		}
 	}
@@ -138,5 +146,5 @@ func (f *Fleet) Awaited() bool {
 // HeldFor names the devices that one device's holds are waiting for, less those that have confirmed
 // since the holds were computed.
 func (f *Fleet) HeldFor(name string) []string {
-	return slices.DeleteFunc(slices.Clone(f.Devices[name].HeldFor), func(other string) bool { return f.Devices[other].Current() })
+	return slices.DeleteFunc(slices.Clone(f.Devices[name].HeldFor), func(other string) bool { return f.Devices[other].Current() && !f.Devices[other].Paused })
 }
