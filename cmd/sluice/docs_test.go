@@ -14,7 +14,7 @@ var (
 	codeBlock  = regexp.MustCompile("(?ms)^```(\\w+)\n(.*?)^```$")
 	namedBlock = regexp.MustCompile(`^# (\S+\.yaml)\n`)
 	link       = regexp.MustCompile(`\]\(([^):#]+)[#)]`)
-	mention    = regexp.MustCompile(`(?m)(?:^|[\s"(/` + "`" + `])sluice ((?:groups |rollout )?[a-z]+)([^\n` + "`" + `|)#]*)`)
+	mention    = regexp.MustCompile(`(?m)(?:^|[\s"(/` + "`" + `])sluice ((?:groups |rollout |tokens |devices |settings |modules |import )?[a-z]+)([^\n` + "`" + `|)#]*)`)
 	longFlag   = regexp.MustCompile(`--[a-z-]+`)
 )
 
