@@ -24,6 +24,7 @@ type Workloads struct {
 type Module struct {
 	Name       string             `json:"name"`
 	Containers []module.Container `json:"containers,omitzero"`
+	Degraded   bool               `json:"-"`
 }
 
 // Opening lets clients through a found firewall, to the machine ports that they ask for.
