@@ -41,8 +41,10 @@ fetch_compose() {
 		cp -L "$(find -L "$work/compose" -type f -name docker-compose | head -1)" "$work/docker-compose"
 	else
 		echo "building Compose $compose_version, which takes some minutes"
-		GOBIN=$work CGO_ENABLED=0 go install "github.com/docker/compose/v2/cmd@v$compose_version"
-		mv "$work/cmd" "$work/docker-compose"
+		# "go install" refuses it, since its go.mod excludes some versions.
+		local source
+		source=$(go -C "$work" mod download -json "github.com/docker/compose/v2@v$compose_version" | sed -n 's/.*"Dir": "\(.*\)",/\1/p')
+		CGO_ENABLED=0 go -C "$source" build -o "$work/docker-compose" ./cmd
 	fi
 }
 

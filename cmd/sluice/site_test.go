@@ -52,7 +52,7 @@ func newSite(t *testing.T) *site {
 	s := &site{Fleet: &lab.Fleet{Binary: binary, Dir: t.TempDir()}, t: t, lab: l, agents: map[string]*lab.Process{}}
 	t.Cleanup(func() {
 		l.Close()
-		for _, name := range []string{"server", "edge", "core", "office"} {
+		for _, name := range []string{"server", "edge", "core", "office", "servers"} {
 			if log := s.Log(name); t.Failed() && log != "" || strings.Contains(log, "DATA RACE") {
 				t.Errorf("log of %s:\n%s", name, log[max(0, len(log)-4000):])
 			}

@@ -99,8 +99,8 @@ func (f *Fleet) Serve(ctx context.Context, flags ...string) (*Process, error) {
 }
 
 // Agent starts the agent of the device that a node is named after, and enrols it first if need be.
-func (f *Fleet) Agent(ctx context.Context, n *Node) (*Process, error) {
-	args := []string{"agent", "--state", f.Path(n.Name)}
+func (f *Fleet) Agent(ctx context.Context, n *Node, flags ...string) (*Process, error) {
+	args := append([]string{"agent", "--state", f.Path(n.Name)}, flags...)
 	if _, err := os.Stat(f.Path(n.Name, "identity.json")); err != nil {
 		token, err := f.Run(ctx, "enroll", n.Name)
 		if err != nil {
