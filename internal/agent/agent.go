@@ -8,8 +8,11 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net/netip"
+	"net"
 	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
 	"time"
 
 	"sluice/internal/api"
@@ -22,64 +25,166 @@ import (
 // Config is how an agent is started.
 type Config struct {
 	Dir string
-	// Join is a join token. It is needed once.
-	Join string
-	Log  *slog.Logger
+	// Join is a join token, or JoinFile holds one. It is needed once.
+	Join, JoinFile string
+	// Name is the name to ask for when joining.
+	Name string
+	// Servers are more addresses of the server, as host:port.
+	Servers []string
+	// Hook is the program to run when a module's ports change.
+	Hook string
+	// Metrics, if set, is where monitors are answered.
+	Metrics net.Listener
+	Log     *slog.Logger
 }
 
-// agent owns the machine. Only Run's goroutine touches it; the link and the lookups wake that one.
+// agent follows a server. Only Run's goroutine touches its fields; the link and the lookups wake that one.
 type agent struct {
-	log     *slog.Logger
-	state   stateDir
-	machine *machine.Machine
+	*guard
+	config  Config
+	sets    *fedSets
 	link    *link
 	lookups *ownLookups
-	// servers are the addresses that this agent dials. They pass whatever a program says.
-	servers []netip.AddrPort
+	// shown is the link, for other goroutines.
+	shown atomic.Pointer[link]
+	// telling keeps an older standing from overwriting a newer one in the report.
+	telling sync.Mutex
 
 	floor floor
-	// running is in the kernel. It is nil until this process has put something there.
-	running *program.Program
-	// refused is a serial that cannot be taken however often it is tried.
-	refused uint64
+	// trial is the latest program that is newer than the floor, and handout what it was read from.
+	trial   trial
+	handout *api.Handout
+	doubt   doubt
+
+	triedRejoin time.Time
 }
 
 // Run follows the server until the context ends. The rules stay in force afterwards.
 func Run(ctx context.Context, c Config) (err error) {
-	a := &agent{log: c.Log, state: stateDir(c.Dir)}
-	lock, err := a.state.lock()
+	// The machine is opened first, so that a lack of privilege does not use up the join token.
+	g, err := openGuard(c.Dir, c.Hook, c.Log, lockPatience)
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, lock.Close()) }()
+	defer func() { err = errors.Join(err, g.close()) }()
+	a := &agent{guard: g, config: c, lookups: &ownLookups{state: g.state, log: g.log, stop: func() {}}}
+	defer func() { a.lookups.stop() }()
 
-	// Whatever is damaged is left out: the kernel keeps what it has until the server has sent it again.
+	id, token, err := a.credentials()
+	if id != nil {
+		a.follow(id.Servers)
+	} else if token != nil {
+		a.follow(a.withGiven(token.Servers))
+	}
+	// Whatever else is wrong, the floor goes in, and before the first contact.
+	if startErr := a.start(ctx); err != nil {
+		return errors.Join(err, startErr)
+	} else if startErr != nil {
+		a.log.Error("loading the last program", "error", startErr)
+	}
+	if err := a.recall(); err != nil {
+		return err
+	}
+	defer a.serve(ctx, c.Metrics, a.status)()
+	if token != nil {
+		if id, err = a.join(ctx, *token); err != nil {
+			return err
+		}
+	}
+	for id != nil && err == nil {
+		id, err = a.actAs(ctx, id)
+	}
+	return err
+}
+
+// recall reads the state. What is damaged is left out, and the server sends it again.
+func (a *agent) recall() error {
 	var floorErr error
 	a.floor, floorErr = a.state.floor()
 	fed, setsErr := a.state.groups(fedGroups)
 	if err := errors.Join(floorErr, setsErr); errors.Is(err, disk.ErrNewer) {
 		return err
-	} else if err != nil {
-		a.log.Warn("some state is damaged; the rules in force stay until the server has sent it again", "error", err)
 	}
-	// The machine is opened first, so that a lack of privilege does not use up the join token.
-	if a.machine, err = machine.Open(a.floor.Program); err != nil {
-		return err
+	if floorErr != nil && a.floor.Program != nil {
+		_ = a.state.saveFloor(a.floor) // If the damaged copy cannot be mended, the sound one still serves.
 	}
-	defer func() { err = errors.Join(err, a.machine.Close()) }()
-	if err := a.connect(ctx, c.Join, fed); err != nil {
-		return errors.Join(err, guardBare(a.machine, a.floor.Program, membersOf(fed), a.log))
+	a.sets = &fedSets{changed: newSignal(), groups: fed, unsaved: map[string]bool{}}
+	if t, _ := a.state.trial(); t.Serial > a.floor.Serial && t.Program != nil { // A damaged one is tried afresh.
+		a.trial = t
 	}
-	a.lookups = &ownLookups{state: a.state, log: a.log, stop: func() {}}
-	defer func() { a.lookups.stop() }()
+	return nil
+}
 
-	// The floor goes in before the first contact, so a machine filters even with no network.
+func (a *agent) status() liveStatus {
+	s := liveStatus{standing: a.look(), Enrolled: true}
+	if l := a.shown.Load(); l != nil {
+		_, report := l.latest()
+		s.Connected, s.Warning = l.connected.Load(), report.Warning
+		if report.Failed != 0 {
+			s.Failure = "the latest program was not taken: " + report.Error
+		}
+	}
+	return s
+}
+
+func (a *agent) connect(id *identity) error {
+	config, err := pki.ClientConfig(id.CA)
+	if err != nil {
+		return fmt.Errorf("%s: %w", a.state.path(identityFile), err)
+	}
+	a.link = &link{
+		client: api.NewClient(id.Servers, config, id.Credential), log: a.log, guard: a.guard, sets: a.sets,
+		handed: newSignal(), reported: newSignal(), turnedAway: newSignal(),
+	}
+	if a.floor.Serial != 0 {
+		a.link.report = api.Report{Serial: a.floor.Serial, Program: a.floor.Program.Hash()}
+		a.learnServers()
+	}
+	if a.trial.Refusal != "" {
+		a.link.report.Failed, a.link.report.Error = a.trial.Serial, a.trial.Refusal
+	}
+	a.shown.Store(a.link)
+	a.tell()
+	return nil
+}
+
+// learnServers lets the agent use replicas that were added after it joined.
+func (a *agent) learnServers() {
+	for _, server := range a.floor.Program.Builtins.Server {
+		a.link.client.Learn(server.String())
+	}
+}
+
+// tell puts the standing in the report.
+func (a *agent) tell() {
+	a.telling.Lock()
+	defer a.telling.Unlock()
+	s := a.look()
+	a.shown.Load().update(func(r *api.Report) { r.Pause, r.Drift, r.Blocks, r.ApplyTime = s.Pause, s.Drift, s.Blocks, s.ApplyTime })
+}
+
+// actAs follows the server until the context ends, or the machine has enrolled anew and has another identity.
+func (a *agent) actAs(ctx context.Context, id *identity) (*identity, error) {
+	if err := a.connect(id); err != nil {
+		return nil, err
+	}
 	a.refresh(ctx)
 	defer background(ctx, a.link.run)()
-	moved := newSignal()
+	a.resumeWork(ctx)
+	stirred := newSignal()
+	defer background(ctx, func(ctx context.Context) { a.work.Run(ctx, stirred.raise) })()
 	defer background(ctx, func(ctx context.Context) {
-		if err := machine.WatchAddresses(ctx, moved.raise); ctx.Err() == nil {
+		if err := machine.WatchAddresses(ctx, stirred.raise); ctx.Err() == nil {
 			a.log.Warn("changes of address will not be reported until the agent restarts", "error", err)
+		}
+	})()
+	// A pause or a block is reported at once, also while this goroutine waits for something.
+	defer background(ctx, func(ctx context.Context) {
+		for problem := ""; a.changed.wait(ctx); {
+			if a.tell(); a.look().Problem != problem {
+				problem = a.look().Problem
+				stirred.raise()
+			}
 		}
 	})()
 
@@ -97,181 +202,67 @@ func Run(ctx context.Context, c Config) (err error) {
 		}
 		select {
 		case <-ctx.Done():
-			return nil
+			return nil, nil
+		case <-a.link.turnedAway:
+			if id := a.rejoin(ctx); id != nil {
+				return id, nil
+			}
 		case <-a.link.handed:
-		case <-a.link.sets.changed:
+		case <-a.sets.changed:
 		case <-lookedUp:
-		case <-moved:
+		case <-stirred:
 		case <-again:
 		}
 	}
 }
 
-func (a *agent) connect(ctx context.Context, token string, fed map[string]storedGroup) error {
-	id, joined, err := identify(ctx, a.state, token)
-	if err != nil {
-		return err
-	}
-	if joined {
-		// Serials from an earlier enrolment mean nothing now. The program stays until the first new one.
-		if a.floor.Serial = 0; a.floor.Program != nil {
-			err = a.state.saveFloor(a.floor)
+// resumeWork does what the floor asks outside the table, which loading it left out.
+func (a *agent) resumeWork(ctx context.Context) {
+	if p := a.program(); p != nil {
+		if err := a.work.Narrow(ctx, p); err != nil {
+			a.log.Warn("a found firewall may have openings that the program does not", "error", err)
 		}
-		if err = errors.Join(err, a.state.saveIdentity(id)); err != nil {
-			return err
-		}
-		a.log.Info("enrolled", "device", id.Device)
+		a.work.Open(ctx, p)
 	}
-	config, err := pki.ClientConfig(id.CA)
-	if err != nil {
-		return fmt.Errorf("%s: %w", a.state.path("identity.json"), err)
+	if p := a.floor.program(); p != nil {
+		a.work.Deliver(p)
 	}
-	for _, server := range id.Servers {
-		if addr, err := netip.ParseAddrPort(server); err == nil && !addr.Addr().IsLoopback() {
-			a.servers = append(a.servers, addr)
-		}
-	}
-	a.link = &link{
-		client: api.NewClient(id.Servers, config, id.Credential), log: a.log, handed: newSignal(), reported: newSignal(),
-		sets: &fedSets{changed: newSignal(), groups: fed, unsaved: map[string]bool{}},
-	}
-	if a.floor.Serial != 0 {
-		a.link.report = api.Report{Serial: a.floor.Serial, Program: a.floor.Program.Hash()}
-	}
-	return nil
 }
 
 // membersFor returns the live members, and false if the program names a group that has not arrived.
-// Taking that one for empty would open whatever it is there to keep out.
 func (a *agent) membersFor(p *program.Program) (program.Members, bool) {
-	members := a.lookups.members(a.link.sets.snapshot())
+	members := withOwn(a.sets.snapshot(), a.lookups.keeper.Groups().ByName)
 	return members, len(missing(p, members)) == 0
 }
 
-func missing(p *program.Program, members program.Members) []string {
-	return slices.DeleteFunc(p.LiveGroups(), func(name string) bool {
-		_, ok := members[name]
-		return ok
-	})
-}
-
-// guardBare is for when an agent cannot start as it should. If the kernel has no rules, as after a
-// boot, it loads the last program, erring on the side of refusal for any group whose members are lost.
-func guardBare(m *machine.Machine, last *program.Program, members program.Members, log *slog.Logger) error {
-	if last == nil || !m.IsBare() {
-		return nil
-	}
-	lost := missing(last, members)
-	_, err := m.Run(last.Lacking(lost), members)
+func (a *agent) put(ctx context.Context, p *program.Program, members program.Members) error {
+	result, err := a.change(ctx, p, members)
 	if err == nil {
-		log.Warn("the last program is in force", "without_groups", lost)
+		a.logInForce(p, result)
 	}
 	return err
-}
-
-func (a *agent) run(p *program.Program, members program.Members) error {
-	result, err := a.machine.Run(p.WithServer(a.servers), members)
-	if err != nil {
-		a.running = nil
-		return err
-	}
-	a.running = p
-	a.log.Info("program in force", "program", p.Hash(), "kernel", result.Operations.String(), "connections_cut", result.Cut)
-	return nil
 }
 
 // refresh brings the kernel, the disk and the report up to date with the live groups and the
 // machine's addresses. It returns false if it should be tried again.
 func (a *agent) refresh(ctx context.Context) bool {
-	err := a.lookups.follow(ctx, a.link.sets.snapshot())
-	switch p := a.running; {
-	case p != nil:
+	err := a.lookups.follow(ctx, a.sets.snapshot())
+	if p := a.program(); p != nil {
 		if members, ok := a.membersFor(p); ok {
-			ops, setErr := a.machine.SetMembers(members)
-			if err = errors.Join(err, setErr); !ops.IsZero() {
-				a.log.Info("sets updated", "kernel", ops.String())
-			}
+			err = errors.Join(err, a.setMembers(members))
 		}
-	case a.floor.Program != nil:
-		if members, ok := a.membersFor(a.floor.Program); ok {
-			err = errors.Join(err, a.run(a.floor.Program, members))
-		} else {
-			err = errors.Join(err, guardBare(a.machine, a.floor.Program.WithServer(a.servers), members, a.log))
+	} else if p := a.floor.program(); p != nil {
+		if members, ok := a.membersFor(p); ok {
+			err = errors.Join(err, a.put(ctx, p, members))
 		}
 	}
 	addrs, addrErr := machine.Addresses()
-	warning := a.lookups.warning()
-	if err = errors.Join(err, addrErr, a.link.sets.save(a.state)); err != nil {
-		warning = err.Error()
+	warnings := []string{a.look().Problem, a.lookups.warning(), a.work.Warning()}
+	if err = errors.Join(err, addrErr, a.sets.save(a.state)); err != nil {
+		warnings = append(warnings, err.Error())
 		a.log.Error("keeping the machine up to date", "error", err)
 	}
-	a.link.update(func(r *api.Report) { r.Addresses, r.Warning = addrs, warning })
+	warning := strings.Join(slices.DeleteFunc(warnings, func(w string) bool { return w == "" }), "; ")
+	a.link.update(func(r *api.Report) { r.Addresses, r.Survey, r.Warning = addrs, a.work.Survey(), warning })
 	return err == nil
-}
-
-// takeHandout moves to the latest program, if there is a new one. It returns false if it should be tried again.
-func (a *agent) takeHandout(ctx context.Context) bool {
-	h, _ := a.link.latest()
-	if h.Serial <= a.floor.Serial || h.Serial == a.refused {
-		return true
-	}
-	p, err := program.Decode(h.Program)
-	if err != nil {
-		a.refused = h.Serial
-	} else if members, ok := a.membersFor(p); !ok {
-		return true // The set feed will wake us.
-	} else {
-		err = a.take(ctx, h.Serial, p, members)
-	}
-	if err != nil && ctx.Err() == nil {
-		a.log.Error("the program was not taken", "revision", h.Revision, "generation", h.Generation, "error", err)
-		a.link.update(func(r *api.Report) { r.Failed, r.Error = h.Serial, err.Error() })
-		return a.refused == h.Serial
-	}
-	return true
-}
-
-// take applies a program, makes sure that it has not cut the agent off, makes it the floor, and only then confirms it.
-func (a *agent) take(ctx context.Context, serial uint64, p *program.Program, members program.Members) error {
-	// A program is only blamed if contact goes and comes back with it twice: once may be the network.
-	for strikes := 0; ; {
-		if err := a.run(p, members); err != nil {
-			return err
-		}
-		cause := a.link.reachable(ctx)
-		if cause == nil || ctx.Err() != nil {
-			break
-		}
-		if !a.fallBack() || a.link.reachable(ctx) != nil {
-			// Falling back did not help, so the server or the network is down. That undoes nothing.
-			if err := a.run(p, members); err != nil {
-				return err
-			}
-			break
-		}
-		if strikes++; strikes == 2 {
-			a.refused = serial
-			return fmt.Errorf("it cut the agent off, so the one before is back in force: %w; mend the policy, or apply it again to retry", cause)
-		}
-	}
-	next := floor{serial, p}
-	if err := errors.Join(ctx.Err(), a.link.sets.save(a.state)); err != nil {
-		return err
-	}
-	if err := a.state.saveFloor(next); err != nil {
-		return fmt.Errorf("it is in force, but would not survive a restart: %w", err)
-	}
-	a.floor = next
-	a.link.update(func(r *api.Report) { r.Serial, r.Program, r.Failed, r.Error = serial, p.Hash(), 0, "" })
-	return nil
-}
-
-// fallBack returns to the floor, or to no rules if this was the machine's very first program.
-func (a *agent) fallBack() bool {
-	if a.floor.Program == nil {
-		a.running = nil
-		return a.machine.Withdraw()
-	}
-	members, ok := a.membersFor(a.floor.Program)
-	return ok && a.run(a.floor.Program, members) == nil
 }

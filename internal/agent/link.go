@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -45,6 +46,16 @@ func (s signal) raise() {
 	}
 }
 
+// wait returns false if the context ended first.
+func (s signal) wait(ctx context.Context) bool {
+	select {
+	case <-s:
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
 // link is the agent's connection to the server. It keeps the latest of what goes either way, so
 // neither side ever waits for the other.
 type link struct {
@@ -53,13 +64,17 @@ type link struct {
 	log    *slog.Logger
 	// handed is raised when there is a new handout, and reported when there is a new report.
 	handed, reported signal
+	// turnedAway is raised when the server does not know the agent's credential.
+	turnedAway signal
+	guard      *guard
+	connected  atomic.Bool
 
 	mu      sync.Mutex
-	handout api.Handout
+	handout *api.Handout
 	report  api.Report
 }
 
-func (l *link) latest() (api.Handout, api.Report) {
+func (l *link) latest() (*api.Handout, api.Report) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.handout, l.report
@@ -82,11 +97,17 @@ func (l *link) run(ctx context.Context) {
 		err := l.session(ctx, func() {
 			l.log.Info("connected to the server")
 			lastFailure = ""
+			l.connected.Store(true)
+			l.handed.raise() // A program that was waiting for contact can be decided now.
 		})
+		l.connected.Store(false)
 		if ctx.Err() != nil {
 			return
 		}
 		l.client.Close()
+		if statusOf(err) == http.StatusUnauthorized {
+			l.turnedAway.raise()
+		}
 		if time.Since(start) > 10*time.Second {
 			retry = new(backoff)
 		}
@@ -107,7 +128,14 @@ func (l *link) session(ctx context.Context, connected func()) error {
 	opened := func() {
 		connected()
 		work.Go(func() error {
-			return api.Follow(ctx, l.client, api.SetsRoute, l.sets.holdings(), func() {}, l.sets.update)
+			holdings := l.sets.holdings()
+			holdings.Blocks = l.guard.heldBlocks()
+			return api.Follow(ctx, l.client, api.SetsRoute, holdings, func() {}, func(m api.SetUpdates) error {
+				if m.Blocks != nil {
+					l.guard.setBlocks(*m.Blocks)
+				}
+				return l.sets.update(m)
+			})
 		})
 		work.Go(func() error { return l.sendReports(ctx, hello) })
 	}
@@ -115,7 +143,7 @@ func (l *link) session(ctx context.Context, connected func()) error {
 		return api.Follow(ctx, l.client, api.ProgramsRoute, hello, opened, func(h api.Handout) error {
 			l.mu.Lock()
 			defer l.mu.Unlock()
-			l.handout = h
+			l.handout = &h
 			l.handed.raise()
 			return nil
 		})
@@ -131,12 +159,18 @@ func (l *link) sendReports(ctx context.Context, sent api.Report) error {
 			}
 			sent = report
 		}
-		select {
-		case <-l.reported:
-		case <-ctx.Done():
+		if !l.reported.wait(ctx) {
 			return ctx.Err()
 		}
 	}
+}
+
+// statusOf returns the HTTP status of a refusal, or zero for any other error.
+func statusOf(err error) int {
+	if refusal, ok := errors.AsType[*api.Error](err); ok {
+		return refusal.Status
+	}
+	return 0
 }
 
 // reachable checks over a new connection, since an open one would outlive a rule that shuts the server out.

@@ -4,9 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"log/slog"
 	"maps"
+	"net"
 	"os"
 	"slices"
 	"time"
@@ -21,50 +21,40 @@ import (
 
 // Local runs programs on a machine that has no server. It is not safe for concurrent use.
 type Local struct {
-	log     *slog.Logger
-	state   stateDir
-	lock    io.Closer
-	machine *machine.Machine
-	keeper  *resolve.Keeper
-	// last is the program that was recorded when the directory was opened.
-	last *program.Program
+	*guard
+	hook   string
+	keeper *resolve.Keeper
 }
 
 // OpenLocal claims a state directory.
-func OpenLocal(dir string, log *slog.Logger) (l *Local, err error) {
-	l = &Local{log: log, state: stateDir(dir)}
-	if l.lock, err = l.state.lock(); err != nil {
+func OpenLocal(dir, hook string, log *slog.Logger) (*Local, error) {
+	g, err := openGuard(dir, hook, log, lockPatience)
+	if err != nil {
 		return nil, err
 	}
-	floor, floorErr := l.state.floor()
+	_, floorErr := g.state.floor()
 	groups, groupsErr := LocalGroups(dir)
-	id, err := l.state.identity()
+	id, err := g.state.identity()
 	switch damage := errors.Join(floorErr, groupsErr); {
 	case id != nil:
 		err = fmt.Errorf(`this machine is enrolled as %s, so its rules come from the server; use "sluice apply" without --local, or delete %s to leave the fleet`,
-			id.Device, l.state.path("identity.json"))
+			id.Device, g.state.path(identityFile))
 	case errors.Is(damage, disk.ErrNewer):
 		err = damage
 	case damage != nil:
 		log.Warn("some state is damaged, and is being replaced", "error", damage)
 	}
-	if err == nil {
-		l.machine, err = machine.Open(floor.Program)
-	}
 	if err != nil {
-		return nil, errors.Join(err, l.lock.Close())
+		return nil, errors.Join(err, g.close())
 	}
-	l.last, l.keeper = floor.Program, newKeeper(l.state, resolve.Config{}, groups, log)
-	return l, nil
+	return &Local{g, hook, newKeeper(g.state, resolve.Config{}, groups, log)}, nil
 }
 
 // Close leaves the rules in force.
-func (l *Local) Close() error { return errors.Join(l.machine.Close(), l.lock.Close()) }
+func (l *Local) Close() error { return l.close() }
 
-// Restore loads the last program that was applied here, if the kernel has no rules.
-func (l *Local) Restore() error {
-	return guardBare(l.machine, l.last, l.keeper.Groups().Members(), l.log)
-}
+// Restore loads the last program that was applied here.
+func (l *Local) Restore() error { return l.restore(l.state.best(), false) }
 
 // Change is a program whose groups have been resolved.
 type Change struct {
@@ -98,20 +88,49 @@ func (l *Local) Prepare(ctx context.Context, p *program.Program, specs map[strin
 
 // Preview returns what Apply would do in the kernel.
 func (l *Local) Preview(c Change) (nft.Operations, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
 	return l.machine.Preview(c.program, c.members())
 }
 
+// PreviewWorkloads returns what Apply and RunHooks would do outside the table, a line each.
+func (l *Local) PreviewWorkloads(ctx context.Context, c Change) []string {
+	return l.work.Preview(ctx, c.program)
+}
+
+// RunHooks runs the hook for the modules whose ports Apply has changed. What fails is in Warning.
+func (l *Local) RunHooks(ctx context.Context) { _ = l.work.RunHooks(ctx) }
+
+// Warning says what has failed outside the table.
+func (l *Local) Warning() string { return l.work.Warning() }
+
+// Paused reports whether the machine filters nothing, whatever is applied.
+func (l *Local) Paused() bool { return l.look().Pause != nil }
+
 // Apply puts a change in force, and records it.
-func (l *Local) Apply(c Change) (machine.Result, error) {
-	result, err := l.machine.Run(c.program, c.members())
+func (l *Local) Apply(ctx context.Context, c Change) (machine.Result, error) {
+	result, err := l.change(ctx, c.program, c.members())
 	if err != nil {
 		return result, err
 	}
 	l.keeper = c.keeper
-	if err := errors.Join(adoptOnly(l.keeper, l.state, c.groups), l.state.saveFloor(floor{Program: c.program})); err != nil {
-		return result, fmt.Errorf("the rules are in force, but could not be recorded: %w", err)
+	if err = adoptOnly(l.keeper, l.state, c.groups); err == nil {
+		err = l.keep(newFloor(0, c.program))
+	}
+	if err != nil {
+		return result, fmt.Errorf("the rules are in force, but would not survive a restart: %w", err)
 	}
 	return result, nil
+}
+
+// Serve repairs drift and answers commands and monitors, until the returned function is called.
+func (l *Local) Serve(ctx context.Context, metrics net.Listener) (stop func()) {
+	stopWork := background(ctx, func(ctx context.Context) { l.work.Run(ctx, func() {}) })
+	stopServing := l.serve(ctx, metrics, func() liveStatus { return liveStatus{standing: l.look(), Warning: l.Warning()} })
+	return func() {
+		stopWork()
+		stopServing()
+	}
 }
 
 // KeepFresh refreshes the live groups of the program in force, until the context ends or a signal comes.
@@ -120,11 +139,11 @@ func (l *Local) KeepFresh(ctx context.Context, interrupt <-chan os.Signal) {
 	for retry := new(backoff); ; {
 		groups := l.keeper.Groups()
 		var again <-chan time.Time
-		if ops, err := l.machine.SetMembers(groups.Members()); err != nil {
+		if err := l.setMembers(groups.Members()); err != nil {
 			l.log.Error("updating the sets", "error", err)
 			again = time.After(retry.next())
-		} else if retry = new(backoff); !ops.IsZero() {
-			l.log.Info("sets updated", "kernel", ops.String())
+		} else {
+			retry = new(backoff)
 		}
 		select {
 		case <-ctx.Done():

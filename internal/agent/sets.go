@@ -96,14 +96,6 @@ func (s *fedSets) save(state stateDir) (err error) {
 	return err
 }
 
-func membersOf(fed map[string]storedGroup) program.Members {
-	members := program.Members{}
-	for name, g := range fed {
-		members[name] = g.Members
-	}
-	return members
-}
-
 // ownLookups resolves DNS groups with the device's own resolver.
 type ownLookups struct {
 	state    stateDir
@@ -143,10 +135,13 @@ func (o *ownLookups) adopt(wanted map[string]live.Group) error {
 	return adoptOnly(o.keeper, o.state, wanted)
 }
 
-// members returns the server's members, except for groups of which the device has resolved every name itself.
-func (o *ownLookups) members(fed map[string]storedGroup) program.Members {
-	members := membersOf(fed)
-	for name, g := range o.keeper.Groups().ByName {
+// withOwn returns the server's members, except for groups of which the device has resolved every name itself.
+func withOwn(fed map[string]storedGroup, own map[string]live.Group) program.Members {
+	members := program.Members{}
+	for name, g := range fed {
+		members[name] = g.Members
+	}
+	for name, g := range own {
 		if _, sent := members[name]; sent && g.Complete() {
 			members[name] = g.Members
 		} else if sent {
@@ -169,7 +164,7 @@ func (o *ownLookups) warning() string {
 }
 
 func newKeeper(state stateDir, sources resolve.Config, saved map[string]live.Group, log *slog.Logger) *resolve.Keeper {
-	sources.CacheDir = state.path("downloads")
+	sources.CacheDir = state.path(downloadsDir)
 	return resolve.NewKeeper(resolve.New(sources), saved, func(g live.Group) error { return state.saveGroup(ownGroups, g, netip.AddrPort{}) }, log)
 }
 

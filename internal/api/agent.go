@@ -76,8 +76,9 @@ type Report struct {
 	Warning string `json:"warning,omitempty"`
 	// Pause is set while the machine filters nothing, whatever program it has confirmed. It is only
 	// cleared once the rules are back and the connections that they refuse are cut.
-	Pause *Pause `json:"pause,omitempty"`
-	Drift Drift  `json:"drift,omitzero"`
+	Pause  *Pause `json:"pause,omitempty"`
+	Drift  Drift  `json:"drift,omitzero"`
+	Survey Survey `json:"survey,omitzero"`
 	// ApplyTime is how long it took to put the last program in force.
 	ApplyTime time.Duration `json:"apply_time,omitempty"`
 	// Blocks is the version of the blocks that are in the kernel.

@@ -65,7 +65,7 @@ func (s *session) apply() *cobra.Command {
 				here.policy, here.accept = args[0], sub.AcceptGroups
 				return s.applyLocal(ctx, here, sub.yes)
 			}
-			if err := refuseFlags(cmd, "needs --local: without it, the policy goes to the whole fleet", "device", "state", "asn-source", "resolver", "contact"); err != nil {
+			if err := refuseFlags(cmd, "needs --local: without it, the policy goes to the whole fleet", "device", "state", "confirm-within", "hook", "asn-source", "resolver", "contact"); err != nil {
 				return err
 			}
 			if sub.Files, err = s.readPolicy(args[0]); err != nil {
@@ -75,6 +75,7 @@ func (s *session) apply() *cobra.Command {
 		})
 	sub.flags(cmd)
 	here.flags(cmd)
+	here.trialFlags(cmd)
 	cmd.Flags().BoolVar(&isLocal, "local", false, "apply to this machine, with no server")
 	return cmd
 }

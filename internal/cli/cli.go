@@ -79,7 +79,8 @@ func (s *session) root() *cobra.Command {
 		commands []*cobra.Command
 	}{
 		{"Policies:", []*cobra.Command{s.check(), s.explain(), s.diff(), s.render()}},
-		{"The fleet:", []*cobra.Command{s.plan(), s.apply(), s.status(), s.history(), s.rollback(), s.export(), s.enroll(), s.groups(), s.rollout()}},
+		{"The fleet:", []*cobra.Command{s.plan(), s.apply(), s.withLocalStatus(s.status()), s.history(), s.rollback(), s.export(), s.enroll(), s.groups(), s.rollout()}},
+		{"This machine:", s.machineCommands()},
 		{"Running:", []*cobra.Command{s.serve(), s.agent(), s.demo()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: g.title, Title: g.title})

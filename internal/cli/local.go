@@ -5,18 +5,24 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
+	"net"
 	"os"
 	"os/signal"
 	"path/filepath"
+	"sync"
 	"syscall"
+	"time"
 
 	"github.com/spf13/cobra"
 
 	"sluice/internal/agent"
 	"sluice/internal/analyze"
 	"sluice/internal/machine"
+	"sluice/internal/nft"
 	"sluice/internal/policy"
 	"sluice/internal/resolve"
+	"sluice/internal/workload"
 )
 
 const defaultStateDir = "/var/lib/sluice"
@@ -46,14 +52,40 @@ func (src sources) config() (c resolve.Config, err error) {
 // local is a policy that is applied to this machine with no server.
 type local struct {
 	sources
-	policy, device, state string
-	accept                []string
+	policy, device, state, hook string
+	accept                      []string
+	// within is the time in which a change has to be confirmed, or zero.
+	within time.Duration
+	// given reports whether a flag is on the command line.
+	given func(flag string) bool
 }
 
 func (l *local) flags(cmd *cobra.Command) {
 	l.sources.flags(cmd)
 	cmd.Flags().StringVar(&l.device, "device", "", "which of the policy's devices this machine is, by `name`")
-	cmd.Flags().StringVar(&l.state, "state", defaultStateDir, "the `directory` of this machine's state")
+	cmd.Flags().StringVar(&l.hook, "hook", "", "run this `program`, with a module and its Compose override as arguments, when that changes")
+	stateFlag(cmd, &l.state)
+	l.given = cmd.Flags().Changed
+}
+
+func stateFlag(cmd *cobra.Command, dir *string) {
+	cmd.Flags().StringVar(dir, "state", defaultStateDir, "the `directory` of this machine's state")
+}
+
+// trialFlags are for "apply" alone.
+func (l *local) trialFlags(cmd *cobra.Command) {
+	durationVar(cmd.Flags(), &l.within, "confirm-within", 0, "with --local, undo the change unless \"sluice confirm\" is run in this `time`; 0 for never (default 60s on a terminal)")
+}
+
+// defaultTrial is how long someone at a terminal has to find that they can still get in.
+const defaultTrial = time.Minute
+
+func (l local) open(log *slog.Logger) (*agent.Local, error) {
+	hook, err := workload.FindHook(l.hook)
+	if err != nil {
+		return nil, err
+	}
+	return agent.OpenLocal(l.state, hook, log)
 }
 
 // localPolicy is a policy that has passed the gate, and the device of it that this machine is.
@@ -91,11 +123,15 @@ func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error)
 	if err != nil {
 		return err
 	}
-	here, err := agent.OpenLocal(l.state, s.logger())
+	here, err := l.open(s.logger())
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, here.Close()) }()
+	release := sync.OnceValue(here.Close)
+	defer func() { _ = release() }() // On the way to success, its error is taken below.
+	if err := here.CheckSettled(ctx); err != nil {
+		return err
+	}
 	change, err := p.prepare(ctx, here, true, l.accept)
 	if err != nil {
 		return err
@@ -105,7 +141,13 @@ func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error)
 		Program string `json:"program"`
 		Changed bool   `json:"changed"`
 		machine.Result
-		Warnings policy.Problems `json:"warnings"`
+		// Workloads is what was to be done outside the table, and Warning what of it failed.
+		Workloads []string `json:"workloads"`
+		Warning   string   `json:"warning,omitempty"`
+		// ConfirmBy is when the change will be undone.
+		ConfirmBy time.Time       `json:"confirm_by,omitzero"`
+		Paused    bool            `json:"paused,omitempty"`
+		Warnings  policy.Problems `json:"warnings"`
 	}{Device: p.device.Name, Program: p.revision.Devices[p.device.Name].Program.Hash(), Warnings: p.revision.Warnings()}
 	for _, g := range change.Stale {
 		warning := policy.Problem{Pos: p.revision.Policy.Groups[g.Name].Pos, Message: fmt.Sprintf("group %s keeps its last members: %s", g.Name, g.Problem), Remedy: "mend its source"}
@@ -116,36 +158,62 @@ func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error)
 	}
 	s.warn(out.Warnings)
 
-	if !yes {
-		ops, err := here.Preview(change)
-		if err == nil && !ops.IsZero() {
-			s.notef("This makes this machine %s: %v.", out.Device, ops)
-			err = s.confirm(ctx, "Apply?")
-		}
-		if err != nil {
+	if !l.given("confirm-within") && s.onTerminal() {
+		l.within = defaultTrial
+	}
+	var ops nft.Operations
+	out.Workloads = here.PreviewWorkloads(ctx, change)
+	if !yes || l.within > 0 {
+		if ops, err = here.Preview(change); err != nil {
 			return err
 		}
 	}
-	if out.Result, err = here.Apply(change); err != nil {
+	changes := !ops.IsZero() || len(out.Workloads) > 0
+	if !yes && changes {
+		s.notef("This makes this machine %s: %v.", out.Device, ops)
+		for _, step := range out.Workloads {
+			s.notef("  %s", oneLine(step))
+		}
+		if err := s.confirm(ctx, "Apply?"); err != nil {
+			return err
+		}
+	}
+	if l.within > 0 && changes {
+		out.ConfirmBy = time.Now().Add(l.within).UTC()
+		out.Result, err = here.Try(ctx, change, out.ConfirmBy, func() error { return startTimer(l.state) })
+	} else if out.Result, err = here.Apply(ctx, change); err == nil {
+		here.RunHooks(ctx)
+	}
+	// The directory is let go before anything is printed: the terminal may be cut off, and the timer needs it.
+	out.Changed, out.Paused, out.Warning = !out.Operations.IsZero() || len(out.Workloads) > 0, here.Paused(), here.Warning()
+	if err = errors.Join(err, release()); err != nil {
 		return err
 	}
-	out.Changed = !out.Operations.IsZero()
 	return report(s, out, func() {
 		if out.Changed {
 			s.printf("Applied to this machine as %s: %v; %s cut.", out.Device, out.Operations, plural(out.Cut, "open connection"))
 		} else {
 			s.printf("No change: this machine already runs the program of %s.", out.Device)
 		}
+		if out.Warning != "" {
+			s.notef("warning: %s", oneLine(out.Warning))
+		}
+		if !out.ConfirmBy.IsZero() {
+			s.printf("It is undone in %v, or by a reboot. To keep it, log in again and run: %s", l.within, inState("sluice confirm", l.state))
+		}
+		if out.Paused {
+			s.printf("This machine is paused, and filters nothing until: %s", inState("sluice resume", l.state))
+		}
 	})
 }
 
 // runStandalone applies a policy and keeps its groups fresh. SIGHUP has it read the policy again.
-func (s *session) runStandalone(ctx context.Context, l local) (err error) {
+func (s *session) runStandalone(ctx context.Context, l local, metrics net.Listener) (err error) {
 	log := s.logger()
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
 	defer signal.Stop(reload)
-	here, err := agent.OpenLocal(l.state, log)
+	here, err := l.open(log)
 	if err != nil {
 		return err
 	}
@@ -161,16 +229,20 @@ func (s *session) runStandalone(ctx context.Context, l local) (err error) {
 		if err != nil {
 			return err
 		}
-		result, err := here.Apply(change)
+		result, err := here.Apply(ctx, change)
 		if err == nil {
 			log.Info("program in force", "device", p.device.Name, "kernel", result.Operations.String(), "connections_cut", result.Cut)
 		}
+		return err
+	}
+	if err := here.UndoUnconfirmed(ctx); err != nil {
 		return err
 	}
 	if err := apply(l.accept); err != nil {
 		// A mistake in the file must not leave the machine open after a boot.
 		return errors.Join(err, here.Restore())
 	}
+	defer here.Serve(ctx, metrics)()
 	for here.KeepFresh(ctx, reload); ctx.Err() == nil; here.KeepFresh(ctx, reload) {
 		if err := apply(nil); err != nil {
 			log.Error("the policy was not applied", "error", err)

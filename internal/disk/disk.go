@@ -2,10 +2,13 @@
 package disk
 
 import (
+	"crypto/sha256"
+	"encoding/hex"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"path/filepath"
 
@@ -32,6 +35,10 @@ func Replace(path string, write func(io.Writer) error) error {
 	if err != nil {
 		return errors.Join(err, os.Remove(f.Name()))
 	}
+	return syncDir(dir)
+}
+
+func syncDir(dir string) error {
 	d, err := os.Open(dir)
 	if err != nil {
 		return err
@@ -39,14 +46,25 @@ func Replace(path string, write func(io.Writer) error) error {
 	return errors.Join(d.Sync(), d.Close())
 }
 
-type versioned[T any] struct {
+type versioned struct {
 	Format int `json:"format"`
-	Data   T   `json:"data"`
+	// Sum is a checksum of Data as it is written. The first version wrote none.
+	Sum  string          `json:"sum,omitempty"`
+	Data json.RawMessage `json:"data"`
+}
+
+func checksum(data []byte) string {
+	sum := sha256.Sum256(data)
+	return hex.EncodeToString(sum[:8])
 }
 
 // Save stores a value as JSON, with the version of its format.
 func Save[T any](path string, format int, v T) error {
-	return Replace(path, func(w io.Writer) error { return json.NewEncoder(w).Encode(versioned[T]{format, v}) })
+	data, err := json.Marshal(v)
+	if err != nil {
+		return err
+	}
+	return Replace(path, func(w io.Writer) error { return json.NewEncoder(w).Encode(versioned{format, checksum(data), data}) })
 }
 
 // ErrNewer marks a file that a later version of Sluice wrote.
@@ -58,9 +76,12 @@ func Load[T any](path string, format int, into *T) error {
 	if err != nil {
 		return err
 	}
-	var v versioned[json.RawMessage]
+	var v versioned
 	if err = json.Unmarshal(data, &v); err == nil && v.Format > format {
 		return fmt.Errorf("%s has format %d, and this version reads up to %d; %w", path, v.Format, format, ErrNewer)
+	}
+	if err == nil && v.Sum != "" && v.Sum != checksum(v.Data) {
+		err = errors.New("it does not match its checksum")
 	}
 	if err == nil {
 		err = json.Unmarshal(v.Data, into)
@@ -69,6 +90,17 @@ func Load[T any](path string, format int, into *T) error {
 		return fmt.Errorf("%s is damaged: %w", path, err)
 	}
 	return nil
+}
+
+// Remove deletes a file if there is one, and returns once that is on the disk.
+func Remove(path string) error {
+	switch err := os.Remove(path); {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
+		return err
+	}
+	return syncDir(filepath.Dir(path))
 }
 
 // ErrLocked says that another process has the directory.

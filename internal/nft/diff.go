@@ -3,6 +3,7 @@ package nft
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -162,6 +163,37 @@ func (t *transaction) editRules(name string, have, want []rule) {
 	if len(edit.deleted)+len(edit.added) > 0 {
 		t.rules = append(t.rules, edit)
 	}
+}
+
+// damage describes what must have been done to a table for it to need the transaction.
+func (t *transaction) damage() string {
+	switch {
+	case t.deleteTable:
+		return "the table was switched off, or a hook or a type in it was changed"
+	case t.makeTable:
+		return "the table was deleted"
+	}
+	chains, sets := slices.Concat(t.newChains, t.deadChains), slices.Concat(t.newSets, t.deadSets)
+	for _, edit := range t.rules {
+		chains = append(chains, edit.chain)
+	}
+	for _, edit := range t.elements {
+		sets = append(sets, edit.set)
+	}
+	var places []string
+	for i, names := range [][]string{chains, sets} {
+		for _, name := range slices.Compact(slices.Sorted(slices.Values(names))) {
+			places = append(places, [...]string{"chain ", "set "}[i]+plain(name, 80))
+		}
+	}
+	const named = 3
+	if len(places) > named {
+		places = append(places[:named], fmt.Sprintf("%d more", len(places)-named))
+	}
+	if places == nil {
+		return ""
+	}
+	return "changes to " + strings.Join(places, ", ")
 }
 
 func (t *transaction) operations() Operations {

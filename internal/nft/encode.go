@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -180,13 +181,16 @@ func (m *messages) elements(kind uint16, name string, s *set, elements []element
 
 // element appends a range as its first key, directly followed by the key after its last. A range
 // that reaches the top has no such key.
-func (m *messages) element(s *set, e element, withVerdict bool) {
+func (m *messages) element(s *set, e element, isNew bool) {
 	key := func(k [16]byte) {
 		m.nest(unix.NFTA_SET_ELEM_KEY, func() { m.bytes(unix.NFTA_DATA_VALUE, k[:s.key.size]) })
 	}
 	m.nest(unix.NFTA_LIST_ELEM, func() {
 		key(e.first)
-		if !withVerdict || !s.is(unix.NFT_SET_MAP) {
+		if isNew && e.until != 0 {
+			m.deadline(time.UnixMilli(e.until))
+		}
+		if !isNew || !s.is(unix.NFT_SET_MAP) {
 			return
 		}
 		m.nest(unix.NFTA_SET_ELEM_DATA, func() {
@@ -205,6 +209,16 @@ func (m *messages) element(s *set, e element, withVerdict bool) {
 		})
 	}
 }
+
+// deadline has the kernel end an element a little after its time, in case no agent is there to do
+// it. The time itself goes in the comment, from where it reads back exactly.
+func (m *messages) deadline(until time.Time) {
+	const slack = time.Second
+	m.handle(unix.NFTA_SET_ELEM_TIMEOUT, uint64((max(time.Until(until), 0) + slack).Milliseconds()))
+	m.bytes(unix.NFTA_SET_ELEM_USERDATA, userData(append([]byte(until.UTC().Format(deadlineLayout)), 0)))
+}
+
+const deadlineLayout = "until " + time.RFC3339Nano
 
 // step returns the next or the previous key, and false if it wrapped around.
 func step(k [16]byte, key keyType, by int) ([16]byte, bool) {

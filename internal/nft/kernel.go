@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"maps"
@@ -11,10 +12,14 @@ import (
 // Kernel is the table in the network namespace in which Open was called. It is not safe for concurrent use.
 type Kernel struct {
 	socket *socket
-	// known is what the table held at the given generation. While no program has changed any table
-	// since, there is no need to read it again.
+	// known is what the table held at the given generation, or nil if there was none. While no program
+	// has changed any table since, there is no need to read it again. Generation zero is never current.
 	known      *Ruleset
 	generation uint32
+	// applied is what Apply last put there, and drift how the table was since seen to differ from it.
+	applied *Ruleset
+	drift   string
+	auditor *auditor
 }
 
 // Open connects to nftables.
@@ -26,11 +31,15 @@ func Open() (*Kernel, error) {
 	if _, err := s.generation(); errors.Is(err, unix.EPERM) {
 		return nil, errors.Join(errors.New("changing the firewall needs CAP_NET_ADMIN; run this as root"), unix.Close(s.fd))
 	}
-	return &Kernel{socket: s}, nil
+	second, err := openSocket()
+	if err != nil {
+		return nil, errors.Join(err, unix.Close(s.fd))
+	}
+	return &Kernel{socket: s, auditor: &auditor{socket: second, due: map[string]bool{}}}, nil
 }
 
 // Close leaves the table as it is.
-func (k *Kernel) Close() error { return unix.Close(k.socket.fd) }
+func (k *Kernel) Close() error { return errors.Join(k.auditor.close(), unix.Close(k.socket.fd)) }
 
 // HasTable reports whether the table exists.
 func (k *Kernel) HasTable() (bool, error) {
@@ -40,35 +49,70 @@ func (k *Kernel) HasTable() (bool, error) {
 
 // Preview returns what Apply would do.
 func (k *Kernel) Preview(want *Ruleset) (Operations, error) {
-	t, err := k.plan(want)
-	if err != nil {
+	if err := k.refresh(want); err != nil {
 		return Operations{}, err
 	}
-	return t.operations(), nil
+	ops := difference(k.known, want).operations()
+	if k.applied == nil {
+		k.known, k.generation = nil, 0 // It was read with an eye to want, which may never be applied.
+	}
+	return ops, nil
 }
 
 // Apply brings the table to a ruleset in one transaction that holds only the difference.
 // If it fails, the rules are as they were.
-func (k *Kernel) Apply(want *Ruleset) (ops Operations, err error) {
-	// Another program may change its own tables between reading and writing; the kernel then says so.
-	for range 10 {
-		var t *transaction
-		if t, err = k.plan(want); err == nil {
-			ops, err = t.operations(), k.commit(t)
+func (k *Kernel) Apply(want *Ruleset) (Operations, error) {
+	const patience = 3
+	for races, refusals := 0, 0; ; {
+		err := k.refresh(want)
+		t := difference(k.known, want)
+		if refusals == 2 && k.known != nil {
+			// Not all that others can put in the table can be taken out piece by piece.
+			t = difference(&Ruleset{dormant: true}, want)
+		}
+		if races >= patience {
+			k.generation = 0 // Another table changes faster than this one can be read, so go ahead regardless.
 		}
 		if err == nil {
-			return ops, nil
+			err = k.commit(t)
 		}
-		if k.known = nil; !errors.Is(err, unix.ERESTART) && !errors.Is(err, unix.ENOBUFS) {
-			break
+		switch {
+		case err == nil:
+			k.applied = want
+			return t.operations(), nil
+		case errors.Is(err, unix.ERESTART) && races < 2*patience:
+			races++
+			k.generation = 0
+			continue
+		}
+		// The refusal may come of a large set that was taken on trust, or the batch may have committed after all.
+		k.known, k.generation = nil, 0
+		if refusals++; refusals > 2 || errors.Is(err, errTooLarge) {
+			return Operations{}, fmt.Errorf("the kernel refused %w", err)
 		}
 	}
-	return Operations{}, fmt.Errorf("the kernel refused %w", err)
+}
+
+// Drift says what other programs have done to the table since it last said so, or nothing. Applying
+// the last ruleset again undoes it. While no table changes, this costs one small request.
+func (k *Kernel) Drift() (string, error) {
+	if k.applied == nil {
+		return "", nil
+	}
+	if err := k.refresh(k.applied); err != nil {
+		return "", err
+	}
+	if audited := k.auditor.step(k.known); audited != k.known {
+		k.learn(audited)
+	}
+	drift := k.drift
+	k.drift = ""
+	return drift, nil
 }
 
 // Remove deletes the table.
 func (k *Kernel) Remove() error {
-	k.known = nil
+	k.known, k.generation, k.applied, k.drift = nil, 0, nil, ""
 	var m messages
 	m.begin(0)
 	m.add(unix.NFT_MSG_DELTABLE, 0, "deleting table", TableName, func() {})
@@ -79,20 +123,27 @@ func (k *Kernel) Remove() error {
 	return nil
 }
 
-func (k *Kernel) plan(want *Ruleset) (*transaction, error) {
+// refresh reads the table again if any table has changed.
+func (k *Kernel) refresh(want *Ruleset) error {
 	generation, err := k.socket.generation()
-	if err != nil {
-		return nil, err
+	if err != nil || generation == k.generation {
+		return err
 	}
-	have := k.known
-	if have == nil || generation != k.generation {
-		k.known = nil
-		if have, err = k.socket.read(want); err != nil {
-			return nil, err
-		}
+	have, err := k.socket.read(cmp.Or(k.applied, want), want, func(name string, count uint64) *set {
+		return k.auditor.trust(k.known, name, count)
+	})
+	if err != nil {
+		return err
 	}
 	k.generation = generation
-	return difference(have, want), nil
+	k.learn(have)
+	return nil
+}
+
+func (k *Kernel) learn(have *Ruleset) {
+	if k.known = have; k.applied != nil {
+		k.drift = cmp.Or(k.drift, difference(have, k.applied).damage())
+	}
 }
 
 func (k *Kernel) commit(t *transaction) error {
@@ -124,9 +175,13 @@ func (k *Kernel) commit(t *transaction) error {
 	if err := k.socket.exchange(&m, nil); err != nil {
 		return err
 	}
-	k.known, k.generation = t.want, k.generation+1
+	if k.known = t.want; k.generation != 0 {
+		k.generation++
+	}
 	return nil
 }
+
+var errTooLarge = errors.New("raise net.core.wmem_max, or run outside a user namespace")
 
 // commitInParts fills new sets a part at a time while no rule refers to them, and then switches over in one step.
 func (k *Kernel) commitInParts(t *transaction, size, room int) error {
@@ -154,7 +209,7 @@ func (k *Kernel) commitInParts(t *transaction, size, room int) error {
 		}
 	}
 	if !filled {
-		return fmt.Errorf("a transaction of %d bytes, as the socket takes only %d; raise net.core.wmem_max, or run outside a user namespace", size, room)
+		return fmt.Errorf("a transaction of %d bytes, as the socket takes only %d; %w", size, room, errTooLarge)
 	}
 	return k.commit(difference(have, t.want))
 }

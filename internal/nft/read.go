@@ -5,6 +5,7 @@ import (
 	"errors"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -38,14 +39,24 @@ func (s *socket) tableFlags() (flags uint64, exists bool, err error) {
 	return flags, exists, err
 }
 
-// read returns what the kernel has of the table, or nil if there is none. To spare time it reads the
-// elements only of the sets that want has too.
-func (s *socket) read(want *Ruleset) (*Ruleset, error) {
+// setCount is the attribute in which recent kernels say how many elements a set has.
+const setCount = 20
+
+// read returns what the kernel has of the table, or nil if there is none. Only the rules and sets that
+// one of two rulesets has are looked into, and of those not the sets that trusted can stand in for.
+func (s *socket) read(was, want *Ruleset, trusted func(name string, count uint64) *set) (*Ruleset, error) {
 	flags, exists, err := s.tableFlags()
 	if err != nil || !exists {
 		return nil, err
 	}
-	r := newRuleset()
+	r, counts, ours := newRuleset(), map[string]uint64{}, map[string]rule{}
+	for _, ruleset := range []*Ruleset{was, want} {
+		for _, c := range ruleset.chains {
+			for _, rule := range c.rules {
+				ours[rule.key] = rule
+			}
+		}
+	}
 	r.dormant = flags&unix.NFT_TABLE_F_DORMANT != 0
 	err = errors.Join(
 		s.dump(unix.NFT_MSG_GETCHAIN, "", func(a attributes) {
@@ -57,7 +68,11 @@ func (s *socket) read(want *Ruleset) (*Ruleset, error) {
 		}),
 		s.dump(unix.NFT_MSG_GETRULE, "", func(a attributes) {
 			if c := r.chains[a.text(unix.NFTA_RULE_CHAIN)]; c != nil {
-				c.rules = append(c.rules, rule{key: keyOf(a.text(unix.NFTA_RULE_USERDATA))})
+				key := keyOf(a.text(unix.NFTA_RULE_USERDATA))
+				if claimed, ok := ours[key]; ok && !claimed.isDumpedAs(a.get(unix.NFTA_RULE_EXPRESSIONS)) {
+					key = ""
+				}
+				c.rules = append(c.rules, rule{key: key})
 			}
 		}),
 		s.dump(unix.NFT_MSG_GETSET, "", func(a attributes) {
@@ -69,12 +84,22 @@ func (s *socket) read(want *Ruleset) (*Ruleset, error) {
 			}
 			// An anonymous set goes with the foreign rule that it is part of.
 			if !found.is(unix.NFT_SET_ANONYMOUS) {
-				r.sets[a.text(unix.NFTA_SET_NAME)] = found
+				name := a.text(unix.NFTA_SET_NAME)
+				r.sets[name], counts[name] = found, uncounted
+				if a.get(setCount) != nil {
+					counts[name] = a.number(setCount)
+				}
 			}
 		}),
 	)
 	for name, found := range r.sets {
-		if wanted := want.sets[name]; err == nil && wanted != nil && !found.is(unix.NFT_SET_EVAL) {
+		wanted := cmp.Or(want.sets[name], was.sets[name])
+		if err != nil || wanted == nil || found.is(unix.NFT_SET_EVAL) {
+			continue
+		}
+		if same := trusted(name, counts[name]); same != nil && same.key == found.key && same.flags == found.flags {
+			r.sets[name] = same
+		} else {
 			err = s.readElements(name, found, wanted)
 		}
 	}
@@ -102,6 +127,10 @@ func (s *socket) readElements(name string, into, want *set) error {
 			b := bound{starts: 1 - int(e.number(unix.NFTA_SET_ELEM_FLAGS)&unix.NFT_SET_ELEM_INTERVAL_END)}
 			key := e.get(unix.NFTA_SET_ELEM_KEY).get(unix.NFTA_DATA_VALUE)
 			into.tangled = into.tangled || copy(b.first[:], key) == 0 // A catch-all element has no key.
+			if comment := e.text(unix.NFTA_SET_ELEM_USERDATA); e.get(unix.NFTA_SET_ELEM_EXPIRATION) != nil {
+				until, _ := time.Parse(deadlineLayout, comment[min(len(comment), 2):]) // Any other time makes it differ.
+				b.until = until.UnixMilli()
+			}
 			if v := e.get(unix.NFTA_SET_ELEM_DATA).get(unix.NFTA_DATA_VERDICT); v != nil {
 				b.verdict.chain = v.text(unix.NFTA_VERDICT_CHAIN)
 				for word, code := range verdictCodes {

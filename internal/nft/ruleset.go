@@ -55,7 +55,7 @@ type base struct {
 }
 
 // rule is identified by its key, a digest of its text that is kept in its comment.
-// Rules read from the kernel have nothing else: expressions do not read back faithfully.
+// Rules read from the kernel have nothing else, and no key either if they are not what it claims.
 type rule struct {
 	key   string
 	label string
@@ -101,6 +101,8 @@ func (s *set) is(flag uint32) bool { return s.flags&flag != 0 }
 type element struct {
 	first, last [16]byte
 	verdict     verdict
+	// until is when the element ends, in Unix milliseconds, or zero for never.
+	until int64
 }
 
 func byFirst(a, b element) int { return bytes.Compare(a.first[:], b.first[:]) }
@@ -108,7 +110,7 @@ func byFirst(a, b element) int { return bytes.Compare(a.first[:], b.first[:]) }
 func addrElements(addrs addrset.Set, v verdict) []element {
 	elements := make([]element, addrs.Len())
 	for i, r := range addrs.Ranges() {
-		elements[i] = element{addrBytes(r.From()), addrBytes(r.To()), v}
+		elements[i] = element{first: addrBytes(r.From()), last: addrBytes(r.To()), verdict: v}
 	}
 	return elements
 }

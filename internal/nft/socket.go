@@ -7,6 +7,7 @@ import (
 	"iter"
 	"math"
 	"strings"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -20,6 +21,8 @@ type socket struct {
 	most int
 	// The kernel sizes each part of a dump by the reader's buffer, and small parts make large dumps crawl.
 	buf [64 << 10]byte
+	// closing ends a dump that another goroutine is reading.
+	closing atomic.Bool
 }
 
 func openSocket() (*socket, error) {
@@ -53,7 +56,7 @@ func (s *socket) exchange(m *messages, reply func(attributes)) (refusal error) {
 		return err
 	}
 	overflowed := false
-	for {
+	for !s.closing.Load() {
 		n, _, err := unix.Recvfrom(s.fd, s.buf[:], unix.MSG_DONTWAIT)
 		switch {
 		case errors.Is(err, unix.EAGAIN) && overflowed && refusal == nil:
@@ -78,6 +81,7 @@ func (s *socket) exchange(m *messages, reply func(attributes)) (refusal error) {
 			}
 		}
 	}
+	return unix.ECANCELED
 }
 
 // attributes is a run of netlink attributes. Asking it for one that it lacks yields a zero value.

@@ -1,0 +1,235 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net/netip"
+	"sync"
+	"time"
+
+	"sluice/internal/api"
+	"sluice/internal/machine"
+	"sluice/internal/program"
+	"sluice/internal/workload"
+)
+
+// guard has the state directory and the kernel, and keeps in force what it was last given. It is safe
+// for concurrent use, and never waits for a network or another program while it holds its mutex. So
+// repairs, blocks and pauses go on whatever its owner is busy with.
+type guard struct {
+	log   *slog.Logger
+	state stateDir
+	lock  io.Closer
+	// work runs other programs, and is never called with the mutex held.
+	work *workload.Keeper
+	// changed is raised when the standing may have changed.
+	changed signal
+
+	mu      sync.Mutex
+	machine *machine.Machine
+	// servers pass whatever a program says.
+	servers []netip.AddrPort
+	// running is the program in force as it was given. It is nil if there is none, or only a makeshift.
+	running *program.Program
+	// pause and blocks are what should be in force, and settled says that they are, and are stored.
+	pause   *api.Pause
+	blocks  *blockList
+	settled bool
+	// storedBlocks are those on the disk.
+	storedBlocks *blockList
+	standing     standing
+}
+
+// standing is what is in force, as opposed to what should be.
+type standing struct {
+	Rules Rules      `json:"rules"`
+	Pause *api.Pause `json:"pause,omitempty"`
+	// Blocks is their version, and Blocked their number.
+	Blocks    string        `json:"blocks,omitempty"`
+	Blocked   int           `json:"blocked,omitempty"`
+	Drift     api.Drift     `json:"drift"`
+	ApplyTime time.Duration `json:"apply_time"`
+	// Problem is why the last round could not put something right.
+	Problem string `json:"problem,omitempty"`
+}
+
+// lockPatience is how long a process waits for another to be done with the directory.
+const lockPatience = 2 * time.Second
+
+func openGuard(dir, hook string, log *slog.Logger, patience time.Duration) (g *guard, err error) {
+	g = &guard{log: log, state: stateDir(dir), changed: newSignal(), standing: standing{Rules: RulesUnknown}}
+	g.work = workload.New(workload.Config{Dir: dir, Hook: hook, Log: log})
+	if g.lock, err = g.state.lock(patience); err != nil {
+		return nil, err
+	}
+	if err := g.open(); err != nil {
+		return nil, errors.Join(err, g.lock.Close())
+	}
+	return g, nil
+}
+
+// open reads the overrides and connects to the kernel. It changes neither.
+func (g *guard) open() (err error) {
+	last, _ := g.state.floor() // Damage is reported when the floor is restored.
+	if g.machine, err = machine.Open(last.program()); err != nil {
+		return err
+	}
+	var pauseErr, blocksErr error
+	g.pause, pauseErr = g.state.pause()
+	g.blocks, blocksErr = loadEither[blockList](g.state, blocksFile)
+	if err := errors.Join(pauseErr, blocksErr); err != nil {
+		g.log.Warn("some state is damaged", "error", err)
+	} else {
+		g.storedBlocks = g.blocks
+	}
+	if id, _ := g.state.identity(); id != nil {
+		g.servers = literal(id.Servers)
+		g.takeBlocks()
+	}
+	g.standing.Pause = g.pause
+	_, err = g.machine.Override(g.overrides())
+	return err
+}
+
+// close leaves the rules in force.
+func (g *guard) close() error { return errors.Join(g.machine.Close(), g.lock.Close()) }
+
+// literal picks the addresses that rules can name.
+func literal(servers []string) (addrs []netip.AddrPort) {
+	for _, server := range servers {
+		if addr, err := netip.ParseAddrPort(server); err == nil && !addr.Addr().IsLoopback() {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs
+}
+
+// follow has later programs pass a server's addresses, and make room for its blocks.
+func (g *guard) follow(servers []string) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.servers, g.settled = literal(servers), false
+	g.takeBlocks()
+}
+
+func (g *guard) look() standing {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.standing
+}
+
+func (g *guard) program() *program.Program {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.running
+}
+
+func (g *guard) untouched() *machine.Untouched {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.machine.Untouched()
+}
+
+func (g *guard) run(p *program.Program, members program.Members) (machine.Result, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.put(p, members, RulesInForce)
+}
+
+func (g *guard) put(p *program.Program, members program.Members, as Rules) (machine.Result, error) {
+	defer g.changed.raise()
+	g.note(g.settle())
+	start := time.Now()
+	result, err := g.machine.Run(p.WithServer(g.servers), members)
+	if g.running = nil; err != nil {
+		return result, err
+	}
+	if g.standing.Rules, g.standing.ApplyTime = as, time.Since(start); as == RulesInForce {
+		g.running = p
+	}
+	g.settled = false // Only now may there be rules for the overrides to go ahead of.
+	g.note(g.settle())
+	return result, nil
+}
+
+func (g *guard) setMembers(members program.Members) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	ops, err := g.machine.SetMembers(members)
+	if !ops.IsZero() {
+		g.log.Info("sets updated", "kernel", ops.String())
+	}
+	return err
+}
+
+func (g *guard) withdraw(to machine.Untouched) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.running, g.standing.Rules = nil, RulesAbsent
+	return g.machine.Withdraw(to)
+}
+
+// The time between rounds grows with their cost, which is only more than a system call while some table is changing.
+const (
+	shortestRest = 250 * time.Millisecond
+	longestRest  = time.Second
+)
+
+// watch repairs drift and ends what has run out, until the context ends. It calls alive after each round.
+func (g *guard) watch(ctx context.Context, alive func()) {
+	for {
+		start := time.Now()
+		g.round()
+		alive()
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(min(max(3*time.Since(start), shortestRest), longestRest)):
+		}
+	}
+}
+
+func (g *guard) round() {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	before := g.standing
+	err := errors.Join(g.settle(), g.repair())
+	if g.note(err); err == nil {
+		g.standing.Problem = ""
+	}
+	if g.standing != before {
+		g.changed.raise()
+	}
+}
+
+func (g *guard) note(err error) {
+	if err != nil && err.Error() != g.standing.Problem {
+		g.standing.Problem = err.Error()
+		g.log.Error("keeping the rules in force", "error", err)
+	}
+}
+
+func (g *guard) repair() error {
+	if running, _ := g.machine.Running(); running == nil {
+		// The rules are an earlier process's, and there is nothing to compare them with. They can still go.
+		if g.standing.Rules == RulesAbsent || !g.machine.IsBare() {
+			return nil
+		}
+		return g.restoreLocked(g.state.best(), false)
+	}
+	damage, result, err := g.machine.Repair()
+	switch {
+	case err != nil && damage != "":
+		return errors.Join(errors.New("cannot repair the table after another program changed it: "+damage), err)
+	case damage != "":
+		g.standing.Drift = api.Drift{Repairs: g.standing.Drift.Repairs + 1, Last: time.Now().UTC(), What: damage}
+		g.log.Warn("drift repaired", "what", damage, "kernel", result.Operations.String(), "connections_cut", result.Cut)
+	}
+	return err
+}
+
+func (g *guard) logInForce(p *program.Program, result machine.Result) {
+	g.log.Info("program in force", "program", p.Hash(), "kernel", result.Operations.String(), "connections_cut", result.Cut)
+}

@@ -1,0 +1,117 @@
+package nft
+
+import (
+	"cmp"
+	"encoding/binary"
+	"fmt"
+	"maps"
+	"math"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"sluice/internal/addrset"
+	"sluice/internal/packet"
+)
+
+// Overrides go ahead of whatever program runs. The kernel knows when each ends, so none depends on a process for that.
+type Overrides struct {
+	// Paused lets everything pass, until PausedUntil if that is set. Translation goes on.
+	Paused      bool
+	PausedUntil time.Time
+	// Blocks is nil on a machine that takes none. Otherwise their rules are there, so that a block is only elements.
+	Blocks *Blocks
+}
+
+// Block shuts addresses out until a time, or for good if that is zero.
+type Block struct {
+	Addrs addrset.Set
+	Until time.Time
+}
+
+// Blocks is blocks as disjoint ranges. It is immutable.
+type Blocks struct{ sets [len(packet.Families)]*set }
+
+// NewBlocks gives each address the latest end of the blocks that cover it.
+func NewBlocks(blocks []Block) *Blocks {
+	end := func(b Block) int64 {
+		if b.Until.IsZero() {
+			return math.MaxInt64
+		}
+		return b.Until.UnixMilli()
+	}
+	blocks = slices.SortedFunc(slices.Values(blocks), func(a, b Block) int { return cmp.Compare(end(b), end(a)) })
+	out := new(Blocks)
+	for i, f := range packet.Families {
+		out.sets[i] = &set{key: addrKey(f), flags: unix.NFT_SET_INTERVAL | unix.NFT_SET_TIMEOUT}
+	}
+	var covered addrset.Set
+	for _, b := range blocks {
+		fresh := b.Addrs.Minus(covered)
+		covered = covered.Union(fresh)
+		for i, f := range packet.Families {
+			for _, e := range addrElements(f.Part(fresh), verdict{}) {
+				if !b.Until.IsZero() {
+					e.until = end(b)
+				}
+				out.sets[i].elements = append(out.sets[i].elements, e)
+			}
+		}
+	}
+	for _, s := range out.sets {
+		slices.SortFunc(s.elements, byFirst)
+	}
+	return out
+}
+
+// With returns the ruleset with overrides at the head of its base chains.
+func (r *Ruleset) With(o Overrides) *Ruleset {
+	next := &Ruleset{sets: maps.Clone(r.sets), chains: maps.Clone(r.chains)}
+	prepend := func(name string, rules ...rule) {
+		next.chains[name] = &chain{next.chains[name].base, slices.Concat(rules, next.chains[name].rules)}
+	}
+	if o.Blocks != nil {
+		b := &builder{Ruleset: next}
+		for _, path := range paths {
+			prepend(path.name, b.blockRules(o.Blocks, path)...)
+		}
+	}
+	if o.Paused {
+		pass := newRule("paused", accept.stmt())
+		if !o.PausedUntil.IsZero() {
+			pass = newRule("paused", isBefore(o.PausedUntil), accept.stmt())
+		}
+		for name, c := range r.chains {
+			if c.base.kind == "filter" && !strings.HasPrefix(name, "mss-") {
+				prepend(name, pass)
+			}
+		}
+	}
+	return next
+}
+
+// blockRules look at every packet, so they stop open connections too. The machine's own end is never matched.
+func (b *builder) blockRules(blocks *Blocks, path path) (rules []rule) {
+	ends := []end{source, dest}
+	if far, _ := farEnd(path.srcOwn); path.srcOwn || path.dstOwn {
+		ends, rules = []end{far}, []rule{newRule("loopback is never blocked", far.loopback(), accept.stmt())}
+	}
+	for i, f := range packet.Families {
+		name := b.sharedSet(fmt.Sprintf("blocked_v%d", f), func() *set { return blocks.sets[i] })
+		for _, e := range ends {
+			rules = append(rules, newRule("blocked", implied(isFamily(f)), e.address(f).in(name, false), count, drop.stmt()))
+		}
+	}
+	return rules
+}
+
+// isBefore needs Linux 5.4.
+func isBefore(t time.Time) stmt {
+	const metaTime = 30
+	return newStmt(fmt.Sprintf("meta time < %d", t.UnixNano()), meta(metaTime),
+		&expr.Byteorder{SourceRegister: reg, DestRegister: reg, Op: expr.ByteorderHton, Len: 8, Size: 8},
+		compare(expr.CmpOpLt, binary.BigEndian.AppendUint64(nil, uint64(t.UnixNano()))...))
+}
