@@ -284,7 +284,7 @@ func TestEditsLeaveOtherRulesAlone(t *testing.T) {
 	}
 
 	s.applyLocal(s.edge, policy("  - {action: drop, source: staff, dest: fw, service: telnet}"))
-	if c := changes(); c != (lab.Changes{Transactions: 1, Rules: 1}) {
+	if c := changes(); c != (lab.Changes{Transactions: 1, Rules: 2}) { // One for the machine, and one for its containers.
 		t.Errorf("one more rule did %+v", c)
 	}
 	after := s.nft(s.edge, "-a", "list", "table", "inet", "sluice")

@@ -1,6 +1,8 @@
 package machine
 
 import (
+	"cmp"
+	"net/netip"
 	"slices"
 
 	"github.com/ti-mo/conntrack"
@@ -15,6 +17,8 @@ type connection struct {
 	conntrack.Flow
 	// arrived is the first packet as it came, judged is it after DNAT, and left is it after SNAT too.
 	arrived, judged, left packet.Header
+	// bridge is the interface of the container that opened it, if one did.
+	bridge string
 }
 
 func newConnection(f conntrack.Flow) connection {
@@ -32,6 +36,28 @@ func newConnection(f conntrack.Flow) connection {
 	c.left = c.judged
 	c.left.Src = reply.IP.DestinationAddress
 	return c
+}
+
+// asTheMachines returns a container's connection as the filter sees it: with the machine in the
+// container's place. It returns false for one that is left to the runtime.
+func (c connection) asTheMachines(routes *routes, builtins program.Builtins) (connection, bool) {
+	bridgeOf := func(a netip.Addr) string {
+		if names := routes.candidates(a); len(names) == 1 && builtins.IsBridge(names[0]) {
+			return names[0]
+		}
+		return ""
+	}
+	from, to := bridgeOf(c.arrived.Src), bridgeOf(c.judged.Dst)
+	switch {
+	case from != "" && (to != "" || routes.isOwn(c.judged.Dst)), to != "" && routes.isOwn(c.arrived.Src):
+		return c, false
+	case from != "":
+		c.judged.Src, c.bridge = c.left.Src, from
+		c.arrived, c.left = c.judged, c.judged
+	case to != "" && c.judged.Dst != c.arrived.Dst:
+		c.judged, c.left = c.arrived, c.arrived
+	}
+	return c, true
 }
 
 func (c connection) isCut() bool { return c.Mark&nft.CutMark != 0 }
@@ -83,11 +109,11 @@ func (m *Machine) review(members program.Members, releaseOnly bool) (int, error)
 	cuts := 0
 	m.hasCuts = false
 	for _, entry := range entries {
-		c := newConnection(entry)
+		c, filtered := newConnection(entry).asTheMachines(routes, m.running.Builtins)
 		// An agent's connection is never cut, whatever its translation and from whichever side it was picked up.
 		isAgents := m.running.Builtins.ToServer(c.judged) || m.running.Builtins.ToServer(reversed(c.arrived))
 		// A connection that a helper expected, such as FTP's data, was never judged by itself.
-		if isAgents || c.Status.Expected() || c.isOver() || releaseOnly && !c.isCut() {
+		if isAgents || !filtered && !c.isCut() || c.Status.Expected() || c.isOver() || releaseOnly && !c.isCut() {
 			continue
 		}
 		switch fate := r.fate(c); {
@@ -118,6 +144,7 @@ type reviewer struct {
 // passage returns what a program does with a connection's first packet, by a way that it permits if there is one.
 func (r reviewer) passage(j *program.Judge, c connection, h packet.Header) (p program.Passage) {
 	for _, f := range r.routes.flows(h) {
+		f.In = cmp.Or(c.bridge, f.In)
 		p = j.Follow(f, func(f packet.Flow, action packet.Action) packet.Flow {
 			if f.Header = action.Rewrite(f.Header, c.judged.Dst); action.Verb == packet.Redirect {
 				f.Out = ""
@@ -174,7 +201,8 @@ func (r reviewer) fits(c connection, p program.Passage) bool {
 func (r reviewer) mayHavePassed(c connection) bool {
 	isNew := func(rule *program.Rule) bool { return !r.oldRules[rule.ID] }
 	return slices.ContainsFunc(r.routes.flows(c.judged), func(f packet.Flow) bool {
-		if f.In == "" {
+		if f.In == "" || c.bridge != "" {
+			f.In = ""
 			return r.now.MayAccept(f, isNew)
 		}
 		return slices.ContainsFunc(r.routes.every, func(in string) bool {

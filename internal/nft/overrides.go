@@ -15,6 +15,7 @@ import (
 
 	"sluice/internal/addrset"
 	"sluice/internal/packet"
+	"sluice/internal/program"
 )
 
 // Overrides go ahead of whatever program runs. The kernel knows when each ends, so none depends on a process for that.
@@ -74,8 +75,9 @@ func (r *Ruleset) With(o Overrides) *Ruleset {
 		next.chains[name] = &chain{next.chains[name].base, slices.Concat(rules, next.chains[name].rules)}
 	}
 	if o.Blocks != nil {
-		b := &builder{Ruleset: next}
-		for _, path := range paths {
+		b := newBuilder()
+		b.Ruleset = next
+		for _, path := range pathsOf(program.Builtins{}) { // Containers' packets cross the forward chain too.
 			prepend(path.name, b.blockRules(o.Blocks, path)...)
 		}
 	}
