@@ -59,12 +59,10 @@ func put(path, text string) error {
 	})
 }
 
-// write makes the directory hold the modules' files and no others. That of a degraded module is left as it is.
+// write makes the directory hold the modules' files and no others.
 func (o overrides) write(modules []program.Module) (err error) {
 	for _, m := range modules {
-		if !m.Degraded {
-			err = errors.Join(err, put(o.file(m.Name), module.Override(m.Containers)))
-		}
+		err = errors.Join(err, put(o.file(m.Name), module.Override(m.Containers)))
 	}
 	entries, listErr := os.ReadDir(string(o))
 	if !errors.Is(listErr, fs.ErrNotExist) {
@@ -84,7 +82,7 @@ func (o overrides) write(modules []program.Module) (err error) {
 
 // due reports whether the hook has yet to succeed with a module's mappings.
 func (o overrides) due(m program.Module) bool {
-	return !m.Degraded && !holds(o.done(m.Name), module.Override(m.Containers))
+	return !holds(o.done(m.Name), module.Override(m.Containers))
 }
 
 // runHook runs the hook for a module whose file has been written.

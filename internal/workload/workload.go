@@ -282,7 +282,7 @@ func (k *Keeper) Preview(ctx context.Context, p *program.Program) []string {
 	lines := k.firewalls.Preview(ctx, w.Openings)
 	k.moved = true
 	for _, m := range w.Modules {
-		if file := k.overrides.file(m.Name); !m.Degraded && !holds(file, module.Override(m.Containers)) {
+		if file := k.overrides.file(m.Name); !holds(file, module.Override(m.Containers)) {
 			lines = append(lines, "write "+file)
 		}
 		if k.config.Hook != "" && k.overrides.due(m) {

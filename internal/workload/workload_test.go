@@ -67,9 +67,7 @@ func TestTheHookRunsOncePerChange(t *testing.T) {
 	}
 	deliver(publishing(t, 2222, "forge"), "forge 2222:22;")
 	deliver(publishing(t, 2222, "forge", "wiki"), "forge 2222:22;wiki 2222:22;")
-	degraded := publishing(t, 1, "forge")
-	degraded.Workloads.Modules[0].Degraded = true
-	deliver(degraded, "forge 2222:22;wiki 2222:22;")
+	deliver(publishing(t, 2222, "forge"), "forge 2222:22;wiki 2222:22;")
 	files, _ := filepath.Glob(dir + "/compose/*.yaml")
 	if text, _ := os.ReadFile(dir + "/compose/forge.yaml"); len(files) != 1 || !strings.Contains(string(text), `"2222:22/tcp"`) {
 		t.Errorf("the files are %v, and forge's is:\n%s", files, text)
