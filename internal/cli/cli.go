@@ -80,8 +80,9 @@ func (s *session) root() *cobra.Command {
 	}{
 		{"Policies:", []*cobra.Command{s.check(), s.explain(), s.diff(), s.render()}},
 		{"The fleet:", []*cobra.Command{s.plan(), s.apply(), s.withLocalStatus(s.status()), s.history(), s.rollback(), s.export(), s.enroll(), s.groups(), s.rollout()}},
+		{"Incidents:", []*cobra.Command{s.log(), s.counters(), s.block(), s.unblock(), s.blocks()}},
 		{"This machine:", s.machineCommands()},
-		{"Running:", []*cobra.Command{s.serve(), s.agent(), s.demo()}},
+		{"Running:", []*cobra.Command{s.serve(), s.tokens(), s.backup(), s.agent(), s.demo()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: g.title, Title: g.title})
 		for _, cmd := range g.commands {

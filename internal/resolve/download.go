@@ -143,11 +143,15 @@ func (e errTooSoon) Error() string {
 	return fmt.Sprintf("%s (its publisher allows the next try at %s)", e.Failure, e.NotBefore.UTC().Format(time.RFC3339))
 }
 
+func (d *downloader) path(location *url.URL) string {
+	sum := sha256.Sum256([]byte(location.String()))
+	return filepath.Join(d.dir, hex.EncodeToString(sum[:16]))
+}
+
 // fetch passes the URL's content to read. If that is the copy on disk because the publisher may not
 // be asked yet, it returns when it may.
 func (d *downloader) fetch(ctx context.Context, location *url.URL, read func(io.Reader) error) (notBefore time.Time, err error) {
-	sum := sha256.Sum256([]byte(location.String()))
-	path := filepath.Join(d.dir, hex.EncodeToString(sum[:16]))
+	path := d.path(location)
 	release, err := d.turn(ctx, path, 1)
 	if err != nil {
 		return time.Time{}, err

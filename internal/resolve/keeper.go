@@ -57,6 +57,8 @@ type Keeper struct {
 	groups *Groups
 	// busy has, for each group being refreshed, a channel that is closed when that ends.
 	busy map[string]chan struct{}
+	// swept is when unused downloads were last deleted, or zero if the groups have been redefined since.
+	swept time.Time
 }
 
 // NewKeeper starts from groups that were saved earlier.
@@ -133,6 +135,7 @@ func (k *Keeper) Adopt(prepared map[string]live.Group, retain func(name string) 
 	if err := store(next); err != nil {
 		return err
 	}
+	k.swept = time.Time{}
 	k.publish(next)
 	return nil
 }
@@ -251,6 +254,10 @@ func (k *Keeper) Run(ctx context.Context) {
 				run := k.begin([]string{name})
 				running.Go(func() { _ = run(ctx) }) // A failure is logged, and kept with the group.
 			}
+		}
+		if time.Since(k.swept) > time.Hour {
+			k.swept = time.Now()
+			running.Go(func() { k.resolver.sweep(ctx, groups.ByName) })
 		}
 		k.mu.Unlock()
 		select {

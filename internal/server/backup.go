@@ -76,11 +76,14 @@ func doubt(ctx context.Context, copied *store.Store) error {
 		return err
 	}
 	doubted, amended := fleet.Clone(), stored
+	amended.Unheard, amended.BlocksBackedUp = nil, stored.BlocksChanged
+	amended.Restored = amended.touchBlocks()
 	for name, d := range fleet.Devices {
-		d.Confirmed = 0
-		doubted.Devices[name] = d
+		if d.Enrolled {
+			d.Confirmed, amended.Unheard = 0, append(amended.Unheard, name)
+			doubted.Devices[name] = d
+		}
 	}
-	amended.Restored = time.Now().UTC()
 	return copied.Write(ctx, func(tx *store.Tx) {
 		tx.PutFleet(fleet, doubted)
 		for _, g := range groups {

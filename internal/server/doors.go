@@ -36,11 +36,16 @@ var doors = map[string]door{
 	"GET /v1/policy":        forReaders,
 	"GET /v1/groups":        forReaders,
 	"GET /v1/groups/{name}": forReaders,
+	"GET /v1/blocks":        forReaders,
+	"GET /v1/log":           forReaders,
+	"GET /v1/counters":      forReaders,
 	"POST /v1/explain":      forReaders,
 	// A plan stores nothing and fetches nothing, so a pull request's job needs no more than this.
 	"POST /v1/plan": {api.ReadRole, maxPolicyBytes},
 
 	"POST /v1/apply":                 {api.ApplyRole, maxPolicyBytes},
+	"POST /v1/block":                 forAppliers,
+	"POST /v1/unblock":               forAppliers,
 	"POST /v1/devices/{name}/skip":   forAppliers,
 	"POST /v1/groups/{name}/refresh": forAppliers,
 	"POST /v1/groups/{name}/accept":  forAppliers,

@@ -22,7 +22,10 @@ type stream[Message any] struct {
 	send func(Message) error
 }
 
+const maxReportText = 4096
+
 func (d *draft) hear(name string, report api.Report) {
+	report.Error, report.Warning, report.Drift.What = clip(report.Error, maxReportText), clip(report.Warning, maxReportText), clip(report.Drift.What, maxReportText)
 	c := d.contacts[name]
 	c.seen, c.report = time.Now().UTC(), report
 	d.contacts[name] = c
@@ -109,11 +112,22 @@ func (s *server) setFeed(ctx context.Context, holdings api.Holdings, out stream[
 	for group, checksum := range holdings.Checksums {
 		feed.sent[group] = sentSet{Version: resolve.Version{Checksum: checksum}}
 	}
+	if slices.Contains(s.current.Load().ledger.Unheard, name) {
+		if err := s.submitFor(ctx, func(d *draft) { d.takeBack(name, holdings.Blocks) }); err != nil {
+			return err
+		}
+	}
+	blocks := blockFeed{server: s.serverAddrs()}
 	err := out.open()
 	for err == nil {
 		st, groups := s.current.Load(), s.groups.Groups()
 		if st.contacts[name].session != session || !stands(credential(ctx), st.fleet, st.contacts) {
 			return nil
+		}
+		// Blocks go first and alone, so that they do not wait for a large group.
+		if update := blocks.update(st, name); update != nil {
+			err = out.send(api.SetUpdates{Blocks: update})
+			continue
 		}
 		if updates := feed.updates(st, name, groups); updates != nil {
 			err = out.send(api.SetUpdates{Groups: updates})

@@ -17,6 +17,14 @@ type ledger struct {
 	Format int `json:"format"`
 	// Restored is when the database was last restored from a backup.
 	Restored time.Time `json:"restored,omitzero"`
+	// Unheard names the devices that have yet to say which blocks they were given after that backup,
+	// in which the last change to the blocks was at BlocksBackedUp.
+	Unheard        []string  `json:"unheard,omitempty"`
+	BlocksBackedUp time.Time `json:"blocks_backed_up,omitzero"`
+
+	// Blocks may have some that have expired.
+	Blocks        []block   `json:"blocks,omitempty"`
+	BlocksChanged time.Time `json:"blocks_changed,omitzero"`
 }
 
 const (
@@ -40,8 +48,8 @@ func readLedger(ctx context.Context, from *store.Store) (ledger, error) {
 }
 
 // put stores the ledger if it differs from the one that is stored.
-func (l ledger) put(tx *store.Tx, stored ledger) {
-	if !reflect.DeepEqual(l, stored) {
+func (l *ledger) put(tx *store.Tx, stored ledger) {
+	if !reflect.DeepEqual(*l, stored) {
 		text, _ := json.Marshal(l) // Plain data always marshals.
 		tx.PutDocument(ledgerName, text)
 	}

@@ -104,6 +104,7 @@ func collectFleet(out chan<- prometheus.Metric, st *state) {
 	gauge(out, "generation", "The times that rules or zones were issued.", float64(st.fleet.Generation))
 	gauge(out, "converged", "Whether every device has confirmed the newest revision.", truth(st.fleet.Converged()))
 	gauge(out, "convergence_lag_seconds", "How long the fleet has not been converged.", age(st.unsettled))
+	gauge(out, "blocks", "The blocks that have not expired.", float64(len(st.ledger.blocks())))
 	oldest, inPhase := 0.0, map[rollout.Phase]int{}
 	for name, phase := range st.phases {
 		oldest = max(oldest, age(st.waits[name].holding))

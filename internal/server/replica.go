@@ -226,7 +226,7 @@ var errReplicasChanged = errors.New("the replicas have changed")
 func (r *replica) issue(term *store.Term, replicas []store.Replica) error {
 	s := &server{
 		log: r.log, term: term, store: term.Store, authority: r.authority, reach: reachOf(r.self, replicas),
-		guard: r.guard, metrics: r.metrics, scratch: r.scratch, events: make(chan event, 4096),
+		guard: r.guard, metrics: r.metrics, activity: newActivity(), scratch: r.scratch, events: make(chan event, 4096),
 	}
 	ctx := term.Context()
 	var work sync.WaitGroup

@@ -24,6 +24,8 @@ func (s *server) routes() *router {
 	routes := &router{guard: s.guard}
 	a := humago.New(routes, openAPI())
 	s.tokenRoutes(a)
+	s.blockRoutes(a)
+	s.activityRoutes(a)
 	route(a, "POST /v1/plan", "Show what a policy would change", func(ctx context.Context, in *body[api.Proposal]) (api.Plan, error) {
 		return s.plan(ctx, in.Body)
 	})
@@ -72,6 +74,7 @@ func (s *server) routes() *router {
 
 	routes.HandleFunc("POST "+api.JoinRoute, exchange(s.join))
 	routes.HandleFunc("POST "+api.ReportRoute, exchange(s.report))
+	routes.HandleFunc("POST "+api.ActivityRoute, exchange(s.takeActivity))
 	routes.HandleFunc("POST "+api.ProgramsRoute, feed(s.programFeed))
 	routes.HandleFunc("POST "+api.SetsRoute, feed(s.setFeed))
 	return routes

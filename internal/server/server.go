@@ -27,10 +27,11 @@ type server struct {
 	store     *store.Store
 	authority pki.Authority
 	// reach is where any of the replicas can be reached.
-	reach   reachability
-	groups  *resolve.Keeper
-	guard   *guard
-	metrics *metrics
+	reach    reachability
+	groups   *resolve.Keeper
+	guard    *guard
+	metrics  *metrics
+	activity *activity
 	// scratch is a directory for copies of the database.
 	scratch string
 

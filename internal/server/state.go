@@ -12,8 +12,10 @@ import (
 
 	"sluice/internal/analyze"
 	"sluice/internal/api"
+	"sluice/internal/compile"
 	"sluice/internal/flowset"
 	"sluice/internal/live"
+	"sluice/internal/policy"
 	"sluice/internal/rollout"
 	"sluice/internal/store"
 )
@@ -256,4 +258,20 @@ func (s *server) takeEvents(ctx context.Context) {
 			e.done <- err
 		}
 	}
+}
+
+// policyDevice returns what the newest revision says of a device, or nil.
+func (st *state) policyDevice(name string) *policy.Device {
+	if st.revision == nil {
+		return nil
+	}
+	return st.revision.Policy.Devices[name]
+}
+
+// compiled returns a device's program in the newest revision, or nil.
+func (st *state) compiled(name string) *compile.Compiled {
+	if st.revision == nil {
+		return nil
+	}
+	return st.revision.Devices[name]
 }
