@@ -11,6 +11,8 @@ type Survey struct {
 	Firewalls []FoundFirewall `json:"firewalls,omitempty"`
 	Listeners []Listener      `json:"listeners,omitempty"`
 	Published []Published     `json:"published,omitempty"`
+	// Omitted counts the listeners and published ports that were left out to keep the report small.
+	Omitted int `json:"omitted,omitempty"`
 }
 
 // FoundFirewall is another firewall that is active on a machine.

@@ -22,8 +22,8 @@ type step struct {
 	// leaves says that a packet may not come back to the next rule: it is a return or a goto.
 	leaves bool
 	jumps  []string
-	// ban says that it is about single sources or a named set of them, as fail2ban's rules are, or
-	// about invalid packets. An opening has no business overriding that.
+	// ban says that it is about single sources or refuses a named set of them, as fail2ban's rules do, or
+	// is about invalid packets. An opening has no business overriding that.
 	ban bool
 	// always says that it has no conditions.
 	always bool

@@ -49,6 +49,7 @@ type view struct {
 	published []api.Published
 	// ufwFamilies are those in which ufw's rules are in force.
 	ufwFamilies []packet.Family
+	ownTable    bool
 	// blind says what could not be read.
 	blind []problem
 }
@@ -219,6 +220,9 @@ func (f *Firewalls) Report(openings []program.Opening) (reports []api.FoundFirew
 	}
 	return reports
 }
+
+// HasOwnTable reports whether the last look showed Sluice's own table.
+func (f *Firewalls) HasOwnTable() bool { return f.view.ownTable }
 
 // HoldsOpenings reports whether the last look showed any tagged rule.
 func (f *Firewalls) HoldsOpenings() bool {

@@ -30,7 +30,8 @@ table inet mine {
 	chain forward { type filter hook forward priority 0; policy drop; }
 }
 table ip second {
-	chain gate { type filter hook input priority 10; jump refuse; }
+	set inside { type ipv4_addr; flags interval; elements = { 10.0.0.0/8 }; }
+	chain gate { type filter hook input priority 10; ip saddr @inside jump refuse; }
 	chain refuse { tcp dport 1-1024 reject; }
 }
 END`
@@ -57,6 +58,12 @@ func TestOpeningsComeAndGo(t *testing.T) {
 			const staff, staff6 = "10.1.0.0/24", "2001:db8:1::/48"
 			wanted := []program.Opening{
 				opening(222, 222, staff, staff6), bound("10.4.0.11", opening(223, 224, "0.0.0.0/0")), published(opening(8080, 8080, staff, staff6)),
+			}
+			// Open reads back what it has made, and fails if that is not what was wanted.
+			for _, proto := range []packet.Proto{packet.UDP, packet.SCTP} {
+				o := published(bound("2001:db8:4::10", opening(53, 54, "2001:db8:1::1")))
+				o.Proto = proto
+				wanted = append(wanted, o)
 			}
 			open := "10.1.0.10>10.4.0.10:222 2001:db8:1::10>[2001:db8:4::10]:222 10.2.0.10>10.4.0.11:224 "
 			closed := "10.2.0.10>10.4.0.10:222 2001:db8:2::10>[2001:db8:4::10]:222 10.1.0.10>10.4.0.10:223 "
@@ -92,6 +99,25 @@ func TestOpeningsComeAndGo(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestFirewalldsSavedCopiesAreWithdrawnAndItsPoliciesNamed(t *testing.T) {
+	b := newBench(t, `sed -i 's/^FirewallBackend=.*/FirewallBackend=iptables/' /etc/firewalld/firewalld.conf; cd /etc/firewalld
+		echo '<zone target="DROP"><source address="10.1.1.10"/></zone>' >zones/drop.xml
+		echo '<zone><source address="10.2.0.0/16"/></zone>' >zones/guests.xml
+		echo '<policy target="CONTINUE" priority="-5"><ingress-zone name="ANY"/><egress-zone name="HOST"/>
+			<rule><port port="25" protocol="tcp"/><drop/></rule></policy>' >policies/strict.xml`)
+	if err := b.machine.StartFirewalld(t.Context()); err != nil {
+		t.Fatal(err)
+	}
+	if r := b.call("open", opening(222, 222, "10.0.0.0/8")); r.names() != "firewalld" || !strings.Contains(r.problems(), "policy strict may refuse tcp/222") {
+		t.Errorf("the report is %+v", r.Firewalls)
+	}
+	b.expect("opened", "10.1.0.10>10.4.0.10:222 10.2.0.10>10.4.0.10:222", "10.1.1.10>10.4.0.10:222")
+	b.sh("firewall-cmd --runtime-to-permanent; grep -q sluice: /etc/firewalld/zones/guests.xml")
+	b.call("narrow")
+	b.sh("! grep sluice: /etc/firewalld/zones/*.xml")
+	b.expect("withdrawn", "", "10.1.0.10>10.4.0.10:222 10.2.0.10>10.4.0.10:222")
 }
 
 func TestUFWKeepsTheOperatorsIdenticalRules(t *testing.T) {

@@ -112,13 +112,13 @@ func iptablesStep(o map[string]string, spec string, family packet.Family) step {
 		denies: slices.Contains([]string{"DROP", "REJECT", "TARPIT", "QUEUE", "NFQUEUE"}, target),
 		leaves: target == "RETURN" || o["-g"] != "",
 		jumps:  []string{target},
-		ban: parseHost(o["-s"]).IsValid() || cmp.Or(o["--ctstate"], o["--state"]) == "INVALID" ||
-			strings.Contains(spec, "--match-set "+o["--match-set"]+" src "),
 		always: !slices.ContainsFunc(slices.Collect(maps.Keys(o)), func(option string) bool {
 			return !slices.Contains([]string{"-j", "-m", "--comment", "--reject-with"}, option)
 		}),
 		proto: parseProto(o["-p"]), ports: destPorts(o),
 	}
+	s.ban = parseHost(o["-s"]).IsValid() || cmp.Or(o["--ctstate"], o["--state"]) == "INVALID" ||
+		s.denies && o["--match-set"] != "" && strings.Contains(spec, "--match-set "+o["--match-set"]+" src ")
 	if module, ok := strings.CutPrefix(o["--comment"], tagPrefix); ok && target == "ACCEPT" {
 		s.ours = &tagged{ref: spec, rule: rule{module, flows{
 			translated: o["--ctstate"] == "DNAT", proto: s.proto,

@@ -89,7 +89,7 @@ var familyNames = map[nftables.TableFamily]string{
 }
 
 // foreignTables returns the base chains of every table that is awake and is not Sluice's.
-func foreignTables() (map[tableID][]*nftables.Chain, error) {
+func (v *view) foreignTables() (map[tableID][]*nftables.Chain, error) {
 	var conn nftables.Conn
 	tables, err := conn.ListTables()
 	awake := map[tableID][]*nftables.Chain{}
@@ -97,7 +97,11 @@ func foreignTables() (map[tableID][]*nftables.Chain, error) {
 		id := tableID{familyNames[t.Family], t.Name}
 		// The library reads the flags in the machine's byte order, and the kernel sends them in the network's.
 		flags := binary.BigEndian.Uint32(binary.NativeEndian.AppendUint32(nil, t.Flags))
-		if id.family != "" && id != (tableID{"inet", "sluice"}) && flags&unix.NFT_TABLE_F_DORMANT == 0 {
+		switch {
+		case id.family == "" || flags&unix.NFT_TABLE_F_DORMANT != 0:
+		case id == tableID{"inet", "sluice"}:
+			v.ownTable = true
+		default:
 			awake[id] = nil
 		}
 	}
@@ -123,7 +127,7 @@ func isIptables(id tableID, c *nftables.Chain) bool {
 
 // readNetfilter reads iptables and nftables. It returns firewalld's rules in some form, if there are any.
 func (v *view) readNetfilter(ctx context.Context, k *kernel) (firewalld string) {
-	tables, err := foreignTables()
+	tables, err := v.foreignTables()
 	if err = errors.Join(k.err, err); err != nil {
 		v.blind = append(v.blind, problem{Nftables, fmt.Errorf("listing its tables: %w", err)})
 	}

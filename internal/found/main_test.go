@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 
@@ -136,7 +137,7 @@ func (b *bench) expect(when, open, closed string) {
 	}
 	for flow := range strings.FieldsSeq(open) {
 		// The first tries may be spent on finding neighbours.
-		if !passes(flow) && !passes(flow) && !passes(flow) && !passes(flow) {
+		if !slices.ContainsFunc(slices.Repeat([]string{flow}, 4), passes) {
 			b.t.Errorf("%s: %s is closed", when, flow)
 		}
 	}

@@ -134,7 +134,7 @@ func (r *nftRule) step(id tableID) step {
 			s.always = s.always && !has
 		}
 	}
-	s.ban = c["ct state"] == "invalid" || strings.HasPrefix(c["saddr"], "@") ||
+	s.ban = c["ct state"] == "invalid" || s.denies && strings.HasPrefix(c["saddr"], "@") ||
 		!slices.ContainsFunc(strings.Split(c["saddr"], ","), func(source string) bool { return !parseHost(source).IsValid() })
 	s.ports = destPorts(map[string]string{"--dport": c["dport"]})
 	if module, ok := strings.CutPrefix(r.Comment, tagPrefix); ok && !s.denies && s.jumps == nil {
@@ -189,7 +189,7 @@ func nftStatements(id tableID, r rule) (list []object) {
 		match("==", object{"meta": object{"key": "nfproto"}}, fmt.Sprintf("ipv%d", r.family()))
 	}
 	if r.translated {
-		match("==", object{"meta": object{"key": "l4proto"}}, r.proto.String())
+		match("==", object{"meta": object{"key": "l4proto"}}, int(r.proto))
 		match("in", object{"ct": object{"key": "status"}}, "dnat")
 	}
 	if r.source.Bits() > 0 {
@@ -281,9 +281,10 @@ func (v *view) readNftables(ctx context.Context, id tableID, bases []*nftables.C
 	}
 	for _, item := range l.Nftables {
 		if r := item.Rule; r != nil && t[r.Chain] != nil {
-			t[r.Chain].steps = append(t[r.Chain].steps, r.step(id))
+			s := r.step(id)
+			t[r.Chain].steps = append(t[r.Chain].steps, s)
 			v.published = append(v.published, r.published(id)...)
-			passesTranslated = passesTranslated || r.Chain == "filter_FORWARD" && r.conditions()["ct status"] == "dnat" && !r.step(id).denies
+			passesTranslated = passesTranslated || r.Chain == "filter_FORWARD" && r.conditions()["ct status"] == "dnat" && !s.denies
 			byIptables = byIptables || slices.ContainsFunc(r.Expr, func(s map[string]any) bool { _, ok := s["xt"]; return ok })
 			if id.name == "firewalld" {
 				firewalld += fmt.Sprintln(*r)

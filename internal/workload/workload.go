@@ -257,7 +257,8 @@ func (k *Keeper) tend(ctx context.Context) {
 	defer k.busy.Unlock()
 	k.moved = k.firewalls.Look(ctx) || k.moved
 	// After a failure only the clock counts, since the attempt itself may have changed the firewall.
-	if k.opened && (k.moved && k.retry.wait == 0 || k.retry.isDue()) {
+	// While Sluice's table is gone, as after "nft flush ruleset", nothing makes up for a wide opening.
+	if k.opened && (k.firewalls.HasOwnTable() || k.wanted == nil) && (k.moved && k.retry.wait == 0 || k.retry.isDue()) {
 		k.open(ctx)
 	}
 	if ctx.Err() == nil {
@@ -294,6 +295,7 @@ func (k *Keeper) Preview(ctx context.Context, p *program.Program) []string {
 
 func (k *Keeper) publish() {
 	survey := api.Survey{Firewalls: k.firewalls.Report(k.wanted), Listeners: k.sockets.list(), Published: k.firewalls.Published()}
+	survey = shortened(survey)
 	k.mu.Lock()
 	same, changed := reflect.DeepEqual(survey, k.survey), k.changed
 	k.survey = survey
@@ -301,6 +303,20 @@ func (k *Keeper) publish() {
 	if !same {
 		changed()
 	}
+}
+
+// mostPorts bounds each list of a survey. A report that the server refused for its size would confirm nothing.
+const mostPorts = 1000
+
+// shortened leaves out proxies first, since no setting can collide with one, and then the highest ports.
+func shortened(s api.Survey) api.Survey {
+	all := len(s.Listeners) + len(s.Published)
+	if len(s.Listeners) > mostPorts {
+		s.Listeners = slices.DeleteFunc(s.Listeners, func(l api.Listener) bool { return l.Proxy })
+	}
+	s.Listeners, s.Published = s.Listeners[:min(len(s.Listeners), mostPorts)], s.Published[:min(len(s.Published), mostPorts)]
+	s.Omitted = all - len(s.Listeners) - len(s.Published)
+	return s
 }
 
 func (k *Keeper) warn(about string, err error) {
