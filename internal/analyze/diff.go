@@ -168,7 +168,9 @@ func (r *Revision) Held(programs map[string]*program.Program) []Change {
 		c := newComparer(s, r, r)
 		earlier := map[string]*compile.Compiled{}
 		for _, name := range slices.Sorted(maps.Keys(programs)) {
-			now := r.Devices[name]
+			d := r.Policy.Match(name)
+			now := r.Devices[d.Name]
+			held.add(name, heldOpenings(d, now.Program, programs[name]))
 			for _, g := range programs[name].Gates {
 				key := g.Stage.String() + g.Was.Hash() + now.Zones.Hash()
 				if earlier[key] == nil {
@@ -177,13 +179,33 @@ func (r *Revision) Held(programs map[string]*program.Program) []Change {
 				}
 				for _, shift := range c.shifts(earlier[key], now, g.Stage, s.Boxes(g.Guard...)) {
 					if reach.Outcome(shift.after) == g.Outcome {
-						held.add(name, c.describe(shift, r.Policy.Devices[name]))
+						held.add(name, c.describe(shift, d))
 					}
 				}
 			}
 		}
 	})
 	return held.sorted()
+}
+
+// heldOpenings describes the openings that a device's found firewall has yet to be given.
+func heldOpenings(d *policy.Device, target, held *program.Program) (changes []Change) {
+	for _, o := range target.Workloads.Openings {
+		if slices.ContainsFunc(held.Workloads.Openings, o.Equal) {
+			continue
+		}
+		w, box := d.Workloads[o.Module], o.Boxes()[0]
+		if own := box.Dst.Intersect(d.Addresses); !own.IsZero() {
+			box.Dst = own
+		}
+		example := packet.Header{Proto: o.Proto, Src: box.Src.First(), SrcPort: packet.EphemeralPort, Dst: box.Dst.First(), DstPort: o.Ports.First}
+		changes = append(changes, Change{
+			Source: []string{addrWords(o.Sources)}, Dest: []string{policy.FW}, Service: packet.Service{Proto: o.Proto, Ports: o.Ports}.String() + " in a found firewall",
+			Before: packet.Deny.String(), After: packet.Pass.String(), Pos: w.Pos, Cause: "the opening of module " + w.Name,
+			Example: packet.Flow{Header: example, In: string(packet.AnyInterface)},
+		})
+	}
+	return changes
 }
 
 // changeList merges the changes that read the same on different devices.

@@ -21,6 +21,8 @@ type Evaluator struct {
 	rules []*policy.Rule
 }
 
+const noMatch = "no rule or policy matches"
+
 // Decision is what one stage does with a flow, and why.
 type Decision struct {
 	Action packet.Action
@@ -165,7 +167,7 @@ func (e *Evaluator) enforcing(f packet.Flow) Decision {
 			return d
 		}
 	}
-	d.Reason = "no rule or policy matches"
+	d.Reason = noMatch
 	return d
 }
 

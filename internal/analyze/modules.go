@@ -91,9 +91,9 @@ func portChanges(before, after *policy.Policy) (changes []PortChange) {
 }
 
 // Occupied finds the ports that a revision newly gives to a module on a machine, and that another
-// program holds there. A move onto such a port is refused. A declared port only draws a warning, since
-// a module's many machines must not wait for one.
-func Occupied(before, after *Revision, machine string, holders []module.Holder) (refusals, warnings policy.Problems) {
+// program holds there. A move onto such a port is refused if it is being made now. Anything else only
+// draws a warning, since a module's many machines must not wait for one.
+func Occupied(before, after *Revision, machine string, holders []module.Holder, made func(*policy.Setting) bool) (refusals, warnings policy.Problems) {
 	d := after.Policy.Match(machine)
 	if d == nil {
 		return nil, nil
@@ -113,7 +113,7 @@ func Occupied(before, after *Revision, machine string, holders []module.Holder) 
 		for _, p := range w.Ports {
 			old, known := had[p.Declared]
 			if h, held := module.HolderOf(p.Effective, holders); held && !p.Withheld && old != p.Effective {
-				if taken := fmt.Sprintf("%s holds %s on %s", h, p.Effective.Service(), machine); p.Move != nil {
+				if taken := fmt.Sprintf("%s holds %s on %s", h, p.Effective.Service(), machine); p.Move != nil && made(p.Move) {
 					refusals = append(refusals, policy.Problem{
 						Pos: *cmp.Or(p.Move.Pos, &w.At), Message: fmt.Sprintf("%s is refused: %s", p.Move, taken), Remedy: "stop that first, or choose another port",
 					})

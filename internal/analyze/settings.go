@@ -33,12 +33,11 @@ func written(p *policy.Policy, key policy.SettingKey) *policy.Setting {
 	return nil
 }
 
-// Settings returns the stored settings as they were made, with no verdict on them.
+// Settings returns a copy of the stored settings.
 func (r *Revision) Settings() []policy.Setting {
 	settings := make([]policy.Setting, len(r.Policy.Stored))
 	for i, s := range r.Policy.Stored {
 		settings[i] = *s
-		settings[i].Problem = ""
 	}
 	return settings
 }
@@ -46,6 +45,10 @@ func (r *Revision) Settings() []policy.Setting {
 // Revise is the gate for given files and settings. A degraded module is confined to what it has open in current.
 func Revise(current *Revision, files []policy.File, settings []policy.Setting, server []netip.AddrPort) (*Revision, error) {
 	var had []policy.Opened
+	settings = slices.Clone(settings)
+	for i := range settings {
+		settings[i].Problem = "" // Each revision judges them afresh.
+	}
 	if current != nil {
 		had = current.Policy.Opened(settings)
 	}
@@ -72,7 +75,6 @@ func Revise(current *Revision, files []policy.File, settings []policy.Setting, s
 	if len(settings) == 0 || failing(nil, failures) != nil {
 		return nil, failures.Sorted()
 	}
-	settings = slices.Clone(settings)
 	var admitted []policy.Setting
 	var admit func(some []policy.Setting)
 	admit = func(some []policy.Setting) {
@@ -173,17 +175,18 @@ type Degradation struct {
 	Mend string `json:"mend"`
 }
 
-// Words says what is wrong, and what becomes of the module.
-func (d Degradation) Words() string {
-	return fmt.Sprintf("%s is unusable: %s", &d.Setting, d.Problem)
-}
-
-// Degraded lists the unusable settings.
-func (r *Revision) Degraded() (out []Degradation) {
-	for _, s := range r.Policy.Stored {
+// Degradations returns those of the settings that are unusable.
+func Degradations(settings []*policy.Setting) (out []Degradation) {
+	for _, s := range settings {
 		if s.Unusable() {
 			out = append(out, Degradation{*s, s.Unset()})
 		}
 	}
 	return out
+}
+
+// Same reports whether two revisions have the same text and settings.
+func (r *Revision) Same(o *Revision) bool {
+	return slices.EqualFunc(r.Files, o.Files, func(a, b policy.File) bool { return a.Text == b.Text }) &&
+		slices.EqualFunc(r.Policy.Stored, o.Policy.Stored, func(a, b *policy.Setting) bool { return a.String() == b.String() && a.Problem == b.Problem })
 }

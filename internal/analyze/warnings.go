@@ -38,6 +38,9 @@ func (r *Revision) Warnings() policy.Problems {
 	for _, s := range r.Policy.Services {
 		unused("service", s.Named)
 	}
+	for _, m := range r.Policy.Modules {
+		unused("module", m.Named)
+	}
 	for _, f := range r.Policy.Fabrics {
 		unused("fabric", f.Named)
 	}
@@ -54,7 +57,11 @@ func (r *Revision) Warnings() policy.Problems {
 			}
 		}
 	}
+	filtersOnTheWay := slices.ContainsFunc(policy.Sorted(r.Policy.Devices), (*policy.Device).FiltersForwarded)
 	for _, d := range r.Policy.Devices {
+		if len(r.Devices[d.Name].Program.Workloads.Openings) > 0 && d.Class == policy.Host && d.Bounds.IsZero() && filtersOnTheWay {
+			warn(d.Pos, "give it addresses", "%s has no addresses, so its modules' ports are opened on the machine only, and on no device on the way", d.Name)
+		}
 		if resolver := d.Resolver.Addr(); resolver.IsValid() && !resolver.IsLoopback() {
 			e, err := r.Explain(d, Question{From: policy.FW, To: resolver.String(), Service: fmt.Sprintf("udp/%d", d.Resolver.Port())}, Situation{})
 			if err == nil && e.Verdict != packet.Accept {

@@ -23,11 +23,12 @@ func (e *Error) Error() string { return e.Detail }
 // GetStatus returns the HTTP status.
 func (e *Error) GetStatus() int { return e.Status }
 
-// Proposal is a policy to plan or to apply: either files, or an earlier revision to go back to.
+// Proposal is a policy to plan or to apply: files, an earlier revision to go back to, or the newest with other settings.
 type Proposal struct {
-	Files    []policy.File `json:"files,omitempty"`
-	Rollback int           `json:"rollback,omitempty"`
-	Message  string        `json:"message,omitempty" maxLength:"4096"`
+	Files    []policy.File   `json:"files,omitempty"`
+	Rollback int             `json:"rollback,omitempty"`
+	Settings *SettingsChange `json:"settings,omitempty"`
+	Message  string          `json:"message,omitempty" maxLength:"4096"`
 	// IfRevision refuses the change unless that is still the newest revision.
 	IfRevision *int `json:"if_revision,omitempty"`
 	// AcceptGroups names new live groups to take even if their first result is suspect.
@@ -51,6 +52,11 @@ type Plan struct {
 	Offline []string `json:"offline"`
 	// Waived names the skipped devices, which nothing will wait for.
 	Waived []string `json:"waived"`
+	// Degraded are the stored settings that cannot be used, and Unset those that the revision no longer has.
+	Degraded []analyze.Degradation `json:"degraded"`
+	Unset    []policy.Setting      `json:"unset"`
+	// Adoptions has what closes on each machine that goes from adopted to enforcing.
+	Adoptions []Adoption `json:"adoptions"`
 }
 
 // PlanPhase is one generation of a rollout.
@@ -76,11 +82,12 @@ type Status struct {
 	// WaitingFor names the devices that have a program to confirm.
 	WaitingFor []string `json:"waiting_for"`
 	// Waived names the skipped devices. The guarantee does not cover flows that cross them.
-	Waived      []string       `json:"waived"`
-	Moves       []analyze.Move `json:"moves"`
-	Held        []Held         `json:"held"`
-	StaleGroups []Group        `json:"stale_groups"`
-	Devices     []DeviceStatus `json:"devices"`
+	Waived      []string              `json:"waived"`
+	Moves       []analyze.Move        `json:"moves"`
+	Held        []Held                `json:"held"`
+	StaleGroups []Group               `json:"stale_groups"`
+	Degraded    []analyze.Degradation `json:"degraded"`
+	Devices     []DeviceStatus        `json:"devices"`
 }
 
 // DeviceStatus is the state of one device.
@@ -100,6 +107,10 @@ type DeviceStatus struct {
 	Warning   string    `json:"warning,omitempty"`
 	LastSeen  time.Time `json:"last_seen,omitzero"`
 	Addresses []string  `json:"addresses"`
+	Mode      Mode      `json:"mode,omitempty" enum:"adopted,enforcing"`
+	// Degraded names the modules with an unusable setting.
+	Degraded  []string        `json:"degraded_modules"`
+	Firewalls []FoundFirewall `json:"found_firewalls"`
 }
 
 // Progress is what happened in the newest revision's rollout after some point.
@@ -130,6 +141,7 @@ type Action string
 const (
 	Applied    Action = "apply"
 	RolledBack Action = "rollback"
+	Set        Action = "settings"
 	Skipped    Action = "skip"
 	Enrolled   Action = "enroll"
 	Accepted   Action = "accept"
@@ -156,6 +168,8 @@ type History struct {
 type Export struct {
 	Revision int           `json:"revision"`
 	Files    []policy.File `json:"files"`
+	// Settings are those that the revision has besides its text.
+	Settings []policy.Setting `json:"settings"`
 }
 
 // Invitation asks for a join token.

@@ -23,12 +23,16 @@ func (s *session) plan() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			plan, err := post[api.Plan](ctx, s, "/v1/plan", api.Proposal{Files: files})
-			if err != nil {
-				return err
-			}
-			return report(s, plan, func() { s.printPlan(plan) })
+			return s.showPlan(ctx, api.Proposal{Files: files})
 		})
+}
+
+func (s *session) showPlan(ctx context.Context, p api.Proposal) error {
+	plan, err := post[api.Plan](ctx, s, "/v1/plan", p)
+	if err != nil {
+		return err
+	}
+	return report(s, plan, func() { s.printPlan(plan) })
 }
 
 // submission is what apply and rollback have in common.
@@ -43,7 +47,7 @@ func (sub *submission) flags(cmd *cobra.Command) {
 	f := cmd.Flags()
 	f.BoolVarP(&sub.yes, "yes", "y", false, "do not ask")
 	f.BoolVar(&sub.wait, "wait", false, "follow the rollout until the fleet has converged")
-	f.DurationVar(&sub.timeout, "timeout", 0, "with --wait, fail after this `time`; the rollout goes on")
+	durationVar(f, &sub.timeout, "timeout", 0, "with --wait, fail after this `time`; the rollout goes on")
 	f.StringVarP(&sub.Message, "message", "m", "", "a `note` for the history")
 	f.IntVar(&sub.ifRevision, "if-revision", -1, "refuse unless this `revision` is still the newest")
 	f.Lookup("if-revision").DefValue = "0"

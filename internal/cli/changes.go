@@ -40,10 +40,11 @@ func (s *session) printDiff(d analyze.Diff) {
 		}
 		s.printRest(len(kind.changes))
 	}
+	s.printPorts(d.Ports)
 	switch {
 	case d.Incomplete:
 		s.printf("The flows that open and close were too costly to list.")
-	case len(d.Opened)+len(d.Closed)+len(d.Translated) == 0 && len(d.Added)+len(d.Groups) == 0:
+	case len(d.Opened)+len(d.Closed)+len(d.Translated) == 0 && len(d.Added)+len(d.Groups)+len(d.Ports)+len(d.Bridges) == 0:
 		s.printf("No flow opens or closes.")
 	}
 	for _, list := range []struct {
@@ -51,6 +52,7 @@ func (s *session) printDiff(d analyze.Diff) {
 		names []string
 	}{
 		{"Live groups with other members", d.Groups}, {"New devices", d.Added},
+		{"Devices with other container bridges, which are open to the machine itself and are not staged", d.Bridges},
 		{"Devices that leave the policy", d.Removed}, {"Devices whose program changes", d.Changed},
 	} {
 		if len(list.names) > 0 {
@@ -83,6 +85,16 @@ func (s *session) printPlan(p api.Plan) {
 	} else {
 		s.printDiff(p.Diff)
 	}
+	for _, setting := range p.Unset[:min(len(p.Unset), maxChanges)] {
+		s.printf("No longer stored: %s", &setting)
+	}
+	s.printRest(len(p.Unset))
+	s.printDegraded(p.Degraded)
+	for _, a := range p.Adoptions[:min(len(p.Adoptions), maxChanges)] {
+		s.printf("%s goes from adopted to enforcing.", a.Device)
+		s.printAdoption(a)
+	}
+	s.printRest(len(p.Adoptions))
 	switch {
 	case p.Staged:
 		closing, opening := p.Phases[0], p.Phases[1]

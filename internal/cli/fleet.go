@@ -38,7 +38,9 @@ func deviceNotes(d api.DeviceStatus) string {
 		text    string
 	}{
 		{d.Error != "", "error: " + d.Error},
+		{len(d.Degraded) > 0, "degraded: " + names(d.Degraded)},
 		{d.Skipped, "skipped"},
+		{d.Mode == api.Adopted, "adopted"},
 		{len(d.HeldFor) > 0, "holds openings for " + names(d.HeldFor)},
 		{d.Coarse, "holds more than it must"},
 		{d.Phase == rollout.Unmanaged, "not in the policy"},
@@ -47,6 +49,9 @@ func deviceNotes(d api.DeviceStatus) string {
 		if note.applies {
 			notes = append(notes, note.text)
 		}
+	}
+	for _, f := range d.Firewalls {
+		notes = append(append(notes, f.Name+" is active"), f.Problems...)
 	}
 	return strings.Join(notes, "; ")
 }
@@ -63,6 +68,7 @@ func (s *session) printStatus(st api.Status, all bool) {
 	s.printWaived(st.Waived)
 	s.printMoves(st.Moves)
 	s.printHeld(st.Held)
+	s.printDegraded(st.Degraded)
 	for _, g := range st.StaleGroups {
 		s.printf("Group %s is stale, with members from %s: %s", g.Name, relative(g.Refreshed), oneLine(g.Reason))
 	}
@@ -73,7 +79,7 @@ func (s *session) printStatus(st api.Status, all bool) {
 	// In a long list, trouble comes first.
 	devices := slices.Clone(st.Devices)
 	if rank := func(d api.DeviceStatus) int {
-		return slices.Index([]bool{d.Error != "", slices.Contains(st.WaitingFor, d.Name), deviceNotes(d) != "", !d.Online && d.Phase != rollout.Unenrolled, d.Online, true}, true)
+		return slices.Index([]bool{d.Error != "", slices.Contains(st.WaitingFor, d.Name), len(d.Degraded) > 0 || d.Warning != "", deviceNotes(d) != "", !d.Online && d.Phase != rollout.Unenrolled, d.Online, true}, true)
 	}; len(devices) > maxChanges && !all {
 		ranks := map[string]int{}
 		for _, d := range devices {
@@ -138,7 +144,12 @@ func (s *session) export() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return report(s, export, func() { _, _ = io.WriteString(s.stdout, policy.Join(export.Files)) })
+			return report(s, export, func() {
+				_, _ = io.WriteString(s.stdout, policy.Join(export.Files)) // A closed pipe ends the process by itself.
+				if len(export.Settings) > 0 {
+					s.notef("The revision also has %s, which --json shows.", plural(len(export.Settings), "stored setting"))
+				}
+			})
 		})
 }
 

@@ -53,7 +53,19 @@ func (s *session) readPolicy(path string) (files []policy.File, err error) {
 	if problems != nil {
 		return nil, problems
 	}
-	return files, nil
+	return policy.AttachCompose(files, func(namedIn policy.File, name string) (policy.File, error) {
+		if path == "-" && slices.ContainsFunc(files, policy.HasComposePorts) {
+			return policy.File{}, errors.New("an exported policy stands for the Compose files as they were")
+		}
+		if !filepath.IsAbs(name) {
+			name = filepath.Join(filepath.Dir(namedIn.Name), name)
+		}
+		data, err := s.readFile(name, left)
+		if err != nil {
+			return policy.File{}, err
+		}
+		return policy.NewFile(name, data)
+	})
 }
 
 func (s *session) readFile(path string, limit int) ([]byte, error) {

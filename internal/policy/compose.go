@@ -2,6 +2,7 @@ package policy
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -22,6 +23,9 @@ func (p *parser) readComposed(parts []node) {
 		}
 	}
 }
+
+// HasComposePorts reports whether a file has the ports of Compose files, as Join leaves them in an exported policy.
+func HasComposePorts(f File) bool { return strings.Contains(f.Text, "\n"+composeSection+":\n") }
 
 // AttachCompose returns a policy's files, followed by the ports of the Compose files that its modules name.
 //
@@ -51,7 +55,10 @@ func AttachCompose(files []File, read func(namedIn File, path string) (File, err
 	var fresh strings.Builder
 	for _, path := range slices.Sorted(maps.Keys(named)) {
 		f, err := read(owner[path], path)
-		if err != nil {
+		if problems, ok := errors.AsType[Problems](err); ok {
+			r.problems = append(r.problems, problems...)
+			continue
+		} else if err != nil {
 			if !p.composed[path].present() {
 				r.problems = append(r.problems, Problem{named[path].pos(), cause(err), "name a Compose file by its path from this one"})
 			}

@@ -2,6 +2,7 @@ package program
 
 import (
 	"net/netip"
+	"reflect"
 	"regexp"
 	"slices"
 
@@ -40,6 +41,9 @@ type Opening struct {
 	// Published says that a container is behind the ports, and not a daemon.
 	Published bool `json:"published,omitzero"`
 }
+
+// Equal reports whether two openings are the same.
+func (o Opening) Equal(other Opening) bool { return reflect.DeepEqual(o, other) }
 
 // Boxes returns the flows that the opening admits.
 func (o Opening) Boxes() (boxes []packet.Box) {

@@ -1,7 +1,6 @@
 package rollout
 
 import (
-	"reflect"
 	"slices"
 
 	"sluice/internal/flowset"
@@ -12,14 +11,10 @@ import (
 // permits never changes. It need not wait for its own machine's table, nor that for it, since the agent
 // withdraws openings before it changes the table and adds them afterwards.
 
-func same(a program.Opening) func(program.Opening) bool {
-	return func(b program.Opening) bool { return reflect.DeepEqual(a, b) }
-}
-
 // mayWithdraw reports whether a program has an opening that no single one of the target's takes in.
 func mayWithdraw(running, target *program.Program) bool {
 	return slices.ContainsFunc(running.Workloads.Openings, func(o program.Opening) bool {
-		return !slices.ContainsFunc(o.Within(target.Workloads.Openings), same(o))
+		return !slices.ContainsFunc(o.Within(target.Workloads.Openings), o.Equal)
 	})
 }
 
@@ -56,11 +51,11 @@ func holdOpenings(d Device, mustWait func(o program.Opening, granted []program.O
 	held := false
 	for _, o := range d.Target.Workloads.Openings {
 		parts := []program.Opening{o}
-		if !slices.ContainsFunc(o.Within(granted), same(o)) && mustWait(o, granted) {
+		if !slices.ContainsFunc(o.Within(granted), o.Equal) && mustWait(o, granted) {
 			parts, held = o.Within(granted), true
 		}
 		for _, part := range parts {
-			if !slices.ContainsFunc(openings, same(part)) {
+			if !slices.ContainsFunc(openings, part.Equal) {
 				openings = append(openings, part)
 			}
 		}

@@ -11,6 +11,7 @@ import (
 	"sluice/internal/api"
 	"sluice/internal/compile"
 	"sluice/internal/flowset"
+	"sluice/internal/live"
 	"sluice/internal/policy"
 	"sluice/internal/program"
 	"sluice/internal/rollout"
@@ -29,25 +30,60 @@ func (s *server) export(ctx context.Context, revision int) (api.Export, error) {
 	if errors.Is(err, store.ErrNotFound) {
 		err = refuse(http.StatusNotFound, `there is no revision %d; choose one from 1 to %d, as "sluice history" lists them`, revision, newest)
 	}
-	return api.Export{Revision: revision, Files: files}, err
-}
-
-// check puts a proposal through the gate.
-func (s *server) check(ctx context.Context, p api.Proposal) (*analyze.Revision, error) {
-	if p.Rollback != 0 {
-		old, err := s.export(ctx, p.Rollback)
-		if err != nil {
-			return nil, err
-		}
-		p.Files = old.Files
+	if err != nil {
+		return api.Export{}, err
 	}
-	return analyze.Check(p.Files, s.reach.addresses)
+	stored, err := s.storedSettings(ctx, revision)
+	return api.Export{Revision: revision, Files: files, Settings: stored.Settings}, err
 }
 
-// revise makes a policy the fleet's newest revision, unless its text is that of the newest already.
+// candidate is a revision that has passed the gate. It took the settings of base, and so can only follow that.
+type candidate struct {
+	*analyze.Revision
+	base     *analyze.Revision
+	warnings policy.Problems
+}
+
+// check puts a proposal through the gate. With files, a rollback only brings its settings back.
+func (s *server) check(ctx context.Context, p api.Proposal) (c candidate, err error) {
+	c.base = s.current.Load().revision
+	made := func(move *policy.Setting) bool { return move.Pos != nil }
+	switch {
+	case p.Settings != nil && (p.Rollback != 0 || p.Files != nil):
+		err = refuse(http.StatusUnprocessableEntity, "a change of settings is a revision of its own; send it without files and rollback")
+	case p.Settings != nil:
+		c.Revision, err = changeSettings(c.base, *p.Settings)
+		made = func(*policy.Setting) bool { return !p.Settings.Unset }
+	case p.Rollback != 0:
+		var old api.Export
+		if old, err = s.export(ctx, p.Rollback); err != nil {
+			return c, err
+		}
+		if p.Files != nil {
+			old.Files = p.Files
+		}
+		c.Revision, err = analyze.Revise(c.base, old.Files, old.Settings, s.reach.addresses)
+		made = func(*policy.Setting) bool { return false } // One machine's port must not keep the fleet from going back.
+	default:
+		c.Revision, err = analyze.Succeed(c.base, p.Files, s.reach.addresses)
+	}
+	if err != nil {
+		return c, err
+	}
+	var refusals policy.Problems
+	switch refusals, c.warnings = s.vacancy(ctx, c.base, c.Revision, made); {
+	case refusals == nil:
+		return c, nil
+	case p.Settings != nil:
+		return c, refuse(http.StatusUnprocessableEntity, "%s; %s", refusals[0].Message, refusals[0].Remedy)
+	}
+	return c, refusals
+}
+
+// revise makes a revision the fleet's newest, unless it is the same as that.
 func revise(fleet *rollout.Fleet, current, next *analyze.Revision) (changed bool) {
 	fleet.Overrule()
-	if current != nil && slices.EqualFunc(current.Files, next.Files, func(a, b policy.File) bool { return a.Text == b.Text }) {
+	if current != nil && current.Same(next) {
 		return false
 	}
 	var moves []compile.Move
@@ -64,42 +100,58 @@ func (s *server) plan(ctx context.Context, p api.Proposal) (api.Plan, error) {
 		return api.Plan{}, err
 	}
 	before := s.current.Load()
-	after := &state{revision: next, fleet: before.fleet.Clone()}
-	revise(after.fleet, before.revision, next)
+	after := &state{revision: next.Revision, fleet: before.fleet.Clone()}
+	revise(after.fleet, before.revision, next.Revision)
 	after.fleet.Advance(rollout.NewPlanner(flowset.DefaultBudget))
-	return describe(transition{before, after}), nil
+	return s.describe(transition{before, after}, next), nil
 }
 
 func (s *server) apply(ctx context.Context, p api.Proposal) (api.Plan, error) {
-	next, err := s.check(ctx, p)
-	if err != nil {
-		return api.Plan{}, err
+	for {
+		next, err := s.check(ctx, p)
+		if err != nil {
+			return api.Plan{}, err
+		}
+		groups, failed := s.groups.Prepare(ctx, next.Policy.LiveSpecs(), false, p.AcceptGroups)
+		if failed != nil {
+			return api.Plan{}, next.Unresolved(failed)
+		}
+		switch t, err := s.adopt(ctx, p, next, groups); {
+		case err == nil:
+			// The closings are on their way already: putting the change into words delays nothing.
+			return s.describe(t, next), nil
+		case !errors.Is(err, errOvertaken) || ctx.Err() != nil:
+			return api.Plan{}, err
+		}
 	}
-	groups, failed := s.groups.Prepare(ctx, next.Policy.LiveSpecs(), false, p.AcceptGroups)
-	if failed != nil {
-		return api.Plan{}, next.Unresolved(failed)
-	}
-	t, err := s.commit(ctx, func(d *draft) error {
+}
+
+// errOvertaken says that a candidate has to be checked again.
+var errOvertaken = refuse(http.StatusConflict, "another revision was stored meanwhile; try again")
+
+// adopt stores a candidate with its live groups, and starts its rollout.
+func (s *server) adopt(ctx context.Context, p api.Proposal, next candidate, groups map[string]live.Group) (transition, error) {
+	return s.commit(ctx, func(d *draft) error {
 		if p.IfRevision != nil && *p.IfRevision != d.fleet.Revision {
 			return refuse(http.StatusConflict, "the newest revision is %d, not %d, so someone else has applied a policy; plan again", d.fleet.Revision, *p.IfRevision)
 		}
-		if d.advance, d.groups = true, groups; !revise(d.fleet, d.revision, next) {
+		if d.revision != next.base {
+			return errOvertaken
+		}
+		if d.advance, d.groups = true, groups; !revise(d.fleet, d.revision, next.Revision) {
 			d.retryFailed()
 			return nil
 		}
 		e := api.Event{Author: caller(ctx), Action: api.Applied, Message: p.Message}
 		if p.Rollback != 0 {
 			e.Action, e.Subject = api.RolledBack, strconv.Itoa(p.Rollback)
+		} else if p.Settings != nil {
+			e.Action, e.Subject = api.Set, p.Settings.String()
 		}
-		d.revision, d.events = next, []api.Event{e}
-		d.writes = append(d.writes, func(tx *store.Tx) { tx.AddRevision(d.fleet.Revision, next.Files) })
+		d.revision, d.events = next.Revision, []api.Event{e}
+		d.writes = append(d.writes, func(tx *store.Tx) { putRevision(tx, d.fleet.Revision, next.Revision) })
 		return nil
 	})
-	if err != nil {
-		return api.Plan{}, err
-	}
-	// The closings are on their way already: putting the change into words delays nothing.
-	return describe(t), nil
 }
 
 // retryFailed has each device try once more the program that it has refused.
@@ -111,13 +163,14 @@ func (d *draft) retryFailed() {
 	}
 }
 
-func describe(t transition) api.Plan {
+func (s *server) describe(t transition, next candidate) api.Plan {
 	before, after := t.before.fleet, t.after.fleet
 	plan := api.Plan{
 		Base: before.Revision, Revision: after.Revision, Diff: analyze.Compare(t.before.revision, t.after.revision),
 		Staged: after.Holding(), Waived: after.Waived(), Held: t.after.heldFlows(),
-		Warnings: slices.Concat(t.after.revision.Warnings(), analyze.Unguarded(t.before.revision, t.after.revision, func(name string) bool { return after.Devices[name].Enrolled })),
+		Warnings: slices.Concat(next.warnings, t.after.revision.Warnings(), analyze.Unguarded(t.before.revision, t.after.revision, func(name string) bool { return after.Devices[name].Enrolled })),
 	}
+	s.describeWorkloads(&plan, t)
 	for _, group := range plan.Groups {
 		if g := t.after.revision.Policy.Groups[group]; g.Live() && len(plan.Opened)+len(plan.Closed) > 0 {
 			plan.Warnings = append(plan.Warnings, policy.Problem{
@@ -135,7 +188,7 @@ func describe(t transition) api.Plan {
 		}
 		if d.Target == nil && before.Devices[name].Target != nil {
 			plan.Warnings = append(plan.Warnings, policy.Problem{
-				Pos:     t.before.revision.Policy.Devices[name].Pos,
+				Pos:     t.before.revision.Policy.Match(name).Pos,
 				Message: "the enrolled device " + name + " leaves the policy: it keeps its last rules, gets no changes, and no rollout waits for it",
 				Remedy:  "keep it in the policy for as long as it carries traffic",
 			})
@@ -196,6 +249,9 @@ func (s *server) skip(ctx context.Context, name string) (api.Status, error) {
 func findDevice(r *analyze.Revision, name string) (*policy.Device, error) {
 	if r == nil {
 		return nil, errNoPolicy
+	}
+	if d := r.Policy.Match(name); d != nil {
+		return d, nil
 	}
 	d, err := r.Policy.Device(name)
 	if err != nil {

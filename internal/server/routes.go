@@ -24,6 +24,7 @@ func (s *server) routes() *router {
 	routes := &router{guard: s.guard}
 	a := humago.New(routes, openAPI())
 	s.tokenRoutes(a)
+	s.workloadRoutes(a)
 	s.blockRoutes(a)
 	s.activityRoutes(a)
 	route(a, "POST /v1/plan", "Show what a policy would change", func(ctx context.Context, in *body[api.Proposal]) (api.Plan, error) {

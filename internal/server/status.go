@@ -17,6 +17,9 @@ func (s *server) status() api.Status {
 	st := s.current.Load()
 	f := st.fleet
 	status := api.Status{Revision: f.Revision, Generation: f.Generation, Converged: f.Converged(), WaitingFor: f.WaitingFor(), Waived: f.Waived(), Held: st.heldFlows()}
+	if st.revision != nil {
+		status.Degraded = analyze.Degradations(st.revision.Policy.Stored)
+	}
 	for _, m := range f.Moves {
 		status.Moves = append(status.Moves, analyze.DescribeMove(m.Move))
 	}
@@ -25,6 +28,16 @@ func (s *server) status() api.Status {
 		device := api.DeviceStatus{
 			Name: name, Phase: st.phases[name], Online: d.Online, HeldFor: f.HeldFor(name), Coarse: d.Coarse, Skipped: d.Skipped,
 			Error: st.failure(name), Warning: heard.report.Warning, LastSeen: heard.seen, Addresses: d.Addresses().Strings(),
+		}
+		device.Firewalls = heard.report.Survey.Firewalls
+		if d.Target != nil {
+			declared := st.revision.Policy.Match(name)
+			device.Mode = api.ModeOf(declared)
+			for _, w := range policy.Sorted(declared.Workloads) {
+				if w.Degraded() {
+					device.Degraded = append(device.Degraded, w.Name)
+				}
+			}
 		}
 		if floor, ok := d.Floor(); ok {
 			device.Revision, device.Generation, device.Program = floor.Revision, floor.Generation, floor.Program.Hash()
