@@ -236,7 +236,7 @@ func (r *replica) issue(term *store.Term, replicas []store.Replica) error {
 	if err := s.load(ctx, r.sources); err != nil {
 		term.End(err)
 	} else {
-		routes := s.routes()
+		routes := s.withTerraform(s.routes())
 		r.metrics.termsRun.Inc()
 		r.take(&duty{server: s, serve: func(w http.ResponseWriter, req *http.Request) bool {
 			ctx, release := term.Bound(req.Context())

@@ -17,6 +17,7 @@ import (
 	"sluice/internal/resolve"
 	"sluice/internal/rollout"
 	"sluice/internal/store"
+	"sluice/internal/terraform"
 )
 
 // server issues programs for one term. It starts from the database alone, so nothing carries over from an earlier one.
@@ -34,6 +35,8 @@ type server struct {
 	activity *activity
 	// scratch is a directory for copies of the database.
 	scratch string
+	// terraform holds the objects of the Terraform API.
+	terraform *terraform.Adapter
 
 	current atomic.Pointer[state]
 	// writing is held from reading the current state to publishing the next. It also guards planner.
@@ -55,6 +58,10 @@ func (s *server) load(ctx context.Context, sources *resolve.Resolver) error {
 	s.groups = resolve.NewKeeper(sources, groups, func(g live.Group) error {
 		return s.store.Write(ctx, func(tx *store.Tx) { tx.PutGroup(g) })
 	}, s.log)
+
+	if err := s.openTerraform(ctx); err != nil {
+		return err
+	}
 
 	fleet, err := s.store.Fleet(ctx)
 	if err != nil {
@@ -84,5 +91,6 @@ func (s *server) run(ctx context.Context) {
 	var work sync.WaitGroup
 	work.Go(func() { s.groups.Run(ctx) })
 	work.Go(func() { s.takeEvents(ctx) })
+	work.Go(func() { s.terraform.Run(ctx) })
 	work.Wait()
 }

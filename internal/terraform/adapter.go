@@ -150,6 +150,11 @@ func (a *Adapter) deadline(w *write, progress time.Time) time.Time {
 func (a *Adapter) publish(ctx context.Context) error {
 	a.turn.Lock()
 	defer a.turn.Unlock()
+	return a.Flush(ctx)
+}
+
+// Flush publishes without waiting for the quiet. The caller has called Hold.
+func (a *Adapter) Flush(ctx context.Context) error {
 	s := a.current.Load()
 	base, newest := a.fleet.Newest()
 	own, published := split(newest)

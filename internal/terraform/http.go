@@ -18,8 +18,8 @@ import (
 	"sluice/internal/live"
 )
 
-// maxObjectBytes leaves room for a static group of some 200,000 members.
-const maxObjectBytes = 4 << 20
+// MaxObjectBytes leaves room for a static group of some 200,000 members.
+const MaxObjectBytes = 4 << 20
 
 func refuse(status int, format string, args ...any) error {
 	return &api.Error{Status: status, Detail: fmt.Sprintf(format, args...)}
@@ -112,9 +112,9 @@ func (a *Adapter) store(ctx context.Context, k key, body io.ReadCloser, author s
 }
 
 func read(k key, body io.ReadCloser) (object, error) {
-	data, err := io.ReadAll(http.MaxBytesReader(nil, body, maxObjectBytes))
+	data, err := io.ReadAll(http.MaxBytesReader(nil, body, MaxObjectBytes))
 	if _, large := errors.AsType[*http.MaxBytesError](err); large {
-		return object{}, refuse(http.StatusRequestEntityTooLarge, "the object is larger than %d MiB; split it", maxObjectBytes>>20)
+		return object{}, refuse(http.StatusRequestEntityTooLarge, "the object is larger than %d MiB; split it", MaxObjectBytes>>20)
 	}
 	var sent fields
 	if err != nil || json.Unmarshal(data, &sent) != nil || sent == nil {
