@@ -2,14 +2,23 @@
 TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sluice-tools
 LINT_VERSION := v2.15.0
 LINT := $(TOOLS)/golangci-lint-$(LINT_VERSION)/golangci-lint
+NFPM_VERSION := v2.48.0
+NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
 
 export PATH := $(PATH):$(TOOLS)/bin:/usr/sbin:/sbin
 export SLUICE_TOOLS := $(TOOLS)
 
-.PHONY: build test lint tools simulate fuzz
+.PHONY: build dist test lint tools simulate fuzz
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/sluice ./cmd/sluice
+
+# Archives and packages for every target, in dist/.
+dist: $(NFPM)
+	packaging/dist.sh $(NFPM)
+
+$(NFPM):
+	GOBIN=$(@D) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 
 test: tools lint
 	go test -race -count=1 -timeout 12m ./...
