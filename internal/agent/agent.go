@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"slices"
 	"strings"
 	"sync"
@@ -33,9 +32,8 @@ type Config struct {
 	Servers []string
 	// Hook is the program to run when a module's ports change.
 	Hook string
-	// Metrics, if set, is where monitors are answered.
-	Metrics net.Listener
-	Log     *slog.Logger
+	Service
+	Log *slog.Logger
 }
 
 // agent follows a server. Only Run's goroutine touches its fields; the link and the lookups wake that one.
@@ -85,7 +83,8 @@ func Run(ctx context.Context, c Config) (err error) {
 	if err := a.recall(); err != nil {
 		return err
 	}
-	defer a.serve(ctx, c.Metrics, a.status)()
+	a.packets.tally = newTally(a.state, a.log)
+	defer a.serve(ctx, c.Service, a.status)()
 	if token != nil {
 		if id, err = a.join(ctx, *token); err != nil {
 			return err
@@ -145,6 +144,7 @@ func (a *agent) connect(id *identity) error {
 	}
 	a.shown.Store(a.link)
 	a.tell()
+	a.tellWouldDrop()
 	return nil
 }
 
@@ -169,6 +169,7 @@ func (a *agent) actAs(ctx context.Context, id *identity) (*identity, error) {
 		return nil, err
 	}
 	a.refresh(ctx)
+	defer background(ctx, a.count)()
 	defer background(ctx, a.link.run)()
 	a.resumeWork(ctx)
 	stirred := newSignal()

@@ -15,20 +15,29 @@ import (
 	"github.com/prometheus/client_golang/prometheus/promhttp"
 )
 
+// Service is how an agent of either kind shows what it does.
+type Service struct {
+	// Metrics, if set, is where monitors are answered.
+	Metrics net.Listener
+	// LogRate is how many packets a second may go to the agent's own log.
+	LogRate uint
+}
+
 // serve does what every process that stays does: it repairs drift, and answers commands, monitors and
-// systemd. The rules must be loaded by now. metrics may be nil.
-func (g *guard) serve(ctx context.Context, metrics net.Listener, status func() liveStatus) (stop func()) {
+// systemd. The rules must be loaded by now.
+func (g *guard) serve(ctx context.Context, c Service, status func() liveStatus) (stop func()) {
 	stops := []func(){background(ctx, func(ctx context.Context) { g.watch(ctx, watchdog()) })}
 	if answer, err := g.listen(ctx, status); err != nil {
 		g.log.Warn("commands on this machine, such as pause, will only work once the agent is stopped", "error", err)
 	} else {
 		stops = append(stops, background(ctx, answer))
 	}
-	if metrics != nil {
+	stops = append(stops, g.readPackets(ctx, c.LogRate))
+	if c.Metrics != nil {
 		stops = append(stops, background(ctx, func(ctx context.Context) {
 			server := &http.Server{Handler: monitor(status), ReadTimeout: 10 * time.Second, WriteTimeout: 30 * time.Second, MaxHeaderBytes: 16 << 10}
 			context.AfterFunc(ctx, func() { _ = server.Close() })
-			if err := server.Serve(metrics); !errors.Is(err, http.ErrServerClosed) {
+			if err := server.Serve(c.Metrics); !errors.Is(err, http.ErrServerClosed) {
 				g.log.Error("serving metrics", "error", err)
 			}
 		}))

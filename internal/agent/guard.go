@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net/netip"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"sluice/internal/api"
@@ -26,6 +27,9 @@ type guard struct {
 	work *workload.Keeper
 	// changed is raised when the standing may have changed.
 	changed signal
+	// inKernel is for reading logged packets, which must not wait for the mutex.
+	inKernel atomic.Pointer[loaded]
+	packets  packetLog
 
 	mu      sync.Mutex
 	machine *machine.Machine
@@ -143,6 +147,7 @@ func (g *guard) put(p *program.Program, members program.Members, as Rules) (mach
 	g.note(g.settle())
 	start := time.Now()
 	result, err := g.machine.Run(p.WithServer(g.servers), members)
+	g.publish()
 	if g.running = nil; err != nil {
 		return result, err
 	}
@@ -154,11 +159,18 @@ func (g *guard) put(p *program.Program, members program.Members, as Rules) (mach
 	return result, nil
 }
 
+func (g *guard) publish() {
+	if p, members := g.machine.Running(); p != nil {
+		g.inKernel.Store(&loaded{p, members})
+	}
+}
+
 func (g *guard) setMembers(members program.Members) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	ops, err := g.machine.SetMembers(members)
 	if !ops.IsZero() {
+		g.publish()
 		g.log.Info("sets updated", "kernel", ops.String())
 	}
 	return err

@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -138,6 +139,7 @@ func (l *link) session(ctx context.Context, connected func()) error {
 			})
 		})
 		work.Go(func() error { return l.sendReports(ctx, hello) })
+		work.Go(func() error { return l.sendActivity(ctx) })
 	}
 	work.Go(func() error {
 		return api.Follow(ctx, l.client, api.ProgramsRoute, hello, opened, func(h api.Handout) error {
@@ -161,6 +163,31 @@ func (l *link) sendReports(ctx context.Context, sent api.Report) error {
 		}
 		if !l.reported.wait(ctx) {
 			return ctx.Err()
+		}
+	}
+}
+
+// sendActivity never ends a session: rules matter more than what they have seen.
+func (l *link) sendActivity(ctx context.Context) error {
+	const rest = 500 * time.Millisecond
+	var sent *api.Counters
+	for retry := new(backoff); ; {
+		activity, wait := l.guard.packets.take(), rest
+		if counters := l.guard.packets.tally.latest(); counters != sent {
+			activity.Counters = counters
+		}
+		if activity.Counters != nil || activity.Lost+len(activity.Packets) > 0 {
+			if _, err := api.Call[api.Nothing](ctx, l.client, http.MethodPost, api.ActivityRoute, activity); err != nil {
+				l.guard.packets.lose(activity.Lost + len(activity.Packets))
+				wait += retry.next()
+			} else {
+				sent, retry = cmp.Or(activity.Counters, sent), new(backoff)
+			}
+		}
+		select {
+		case <-time.After(wait):
+		case <-ctx.Done():
+			return nil
 		}
 	}
 }

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"net"
 	"os"
 	"slices"
 	"time"
@@ -124,9 +123,9 @@ func (l *Local) Apply(ctx context.Context, c Change) (machine.Result, error) {
 }
 
 // Serve repairs drift and answers commands and monitors, until the returned function is called.
-func (l *Local) Serve(ctx context.Context, metrics net.Listener) (stop func()) {
+func (l *Local) Serve(ctx context.Context, c Service) (stop func()) {
 	stopWork := background(ctx, func(ctx context.Context) { l.work.Run(ctx, func() {}) })
-	stopServing := l.serve(ctx, metrics, func() liveStatus { return liveStatus{standing: l.look(), Warning: l.Warning()} })
+	stopServing := l.serve(ctx, c, func() liveStatus { return liveStatus{standing: l.look(), Warning: l.Warning()} })
 	return func() {
 		stopWork()
 		stopServing()

@@ -79,10 +79,20 @@ type Report struct {
 	Pause  *Pause `json:"pause,omitempty"`
 	Drift  Drift  `json:"drift,omitzero"`
 	Survey Survey `json:"survey,omitzero"`
+	// WouldDrop has flows that passed an adopted device and that enforcing would stop, most frequent
+	// first. It is a sample; WouldDropTotal counts every such packet.
+	WouldDrop      []CountedFlow `json:"would_drop,omitempty"`
+	WouldDropTotal uint64        `json:"would_drop_total,omitempty"`
 	// ApplyTime is how long it took to put the last program in force.
 	ApplyTime time.Duration `json:"apply_time,omitempty"`
 	// Blocks is the version of the blocks that are in the kernel.
 	Blocks string `json:"blocks,omitempty"`
+}
+
+// CountedFlow is a flow from any source port. One into a container is as the client asked for it.
+type CountedFlow struct {
+	packet.Flow
+	Packets uint64 `json:"packets"`
 }
 
 // Pause is a time in which a machine does not filter. Without Until, it lasts until it is ended.
@@ -133,6 +143,8 @@ type LoggedPacket struct {
 	// Verdict is accept, drop or reject.
 	Verdict packet.Verb `json:"verdict"`
 	Cause   Cause       `json:"cause"`
+	// WouldDrop says that the packet passed only because the device is adopted. Cause and Rule are what would have stopped it.
+	WouldDrop bool `json:"would_drop,omitempty"`
 	// Rule is the ID of the program's rule that decided, if one did.
 	Rule    string `json:"rule,omitempty"`
 	Comment string `json:"comment,omitempty"`

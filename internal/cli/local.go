@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -208,7 +207,7 @@ func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error)
 }
 
 // runStandalone applies a policy and keeps its groups fresh. SIGHUP has it read the policy again.
-func (s *session) runStandalone(ctx context.Context, l local, metrics net.Listener) (err error) {
+func (s *session) runStandalone(ctx context.Context, l local, service agent.Service) (err error) {
 	log := s.logger()
 	reload := make(chan os.Signal, 1)
 	signal.Notify(reload, syscall.SIGHUP)
@@ -242,7 +241,7 @@ func (s *session) runStandalone(ctx context.Context, l local, metrics net.Listen
 		// A mistake in the file must not leave the machine open after a boot.
 		return errors.Join(err, here.Restore())
 	}
-	defer here.Serve(ctx, metrics)()
+	defer here.Serve(ctx, service)()
 	for here.KeepFresh(ctx, reload); ctx.Err() == nil; here.KeepFresh(ctx, reload) {
 		if err := apply(nil); err != nil {
 			log.Error("the policy was not applied", "error", err)

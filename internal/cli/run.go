@@ -51,7 +51,7 @@ func (s *session) agent() *cobra.Command {
 				return errors.Join(err, loadErr)
 			}
 			if here.policy != "" {
-				return s.runStandalone(ctx, here, c.Metrics)
+				return s.runStandalone(ctx, here, c.Service)
 			}
 			return agent.Run(ctx, c)
 		})
@@ -62,6 +62,7 @@ func (s *session) agent() *cobra.Command {
 	f.StringVar(&c.Name, "name", "", "the `name` to join by, with a token for a template (default the host name)")
 	f.StringSliceVar(&c.Servers, "server", nil, "another `address` of the server, to try first and to remember")
 	f.StringVar(&metrics, "metrics", "", "serve /metrics, /healthz and /readyz over plain HTTP at this `address`")
+	f.UintVar(&c.LogRate, "log-rate", 10, "write at most this `number` of logged and denied packets a second to the agent's log")
 	f.StringVar(&here.policy, "policy", "", "follow this `policy` and no server; SIGHUP reads it again")
 	f.StringArrayVar(&here.accept, "accept-group", nil, "take this live `group` even if its result is suspect")
 	return cmd

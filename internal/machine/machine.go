@@ -114,6 +114,9 @@ func (m *Machine) run(p *program.Program, rules *nft.Ruleset, members program.Me
 // Running returns the program that this process has put in force, or nil, and its live members.
 func (m *Machine) Running() (*program.Program, program.Members) { return m.running, m.members }
 
+// Counters reads the counters of the rules in force.
+func (m *Machine) Counters() ([]nft.Counter, error) { return m.kernel.Counters() }
+
 // SetMembers changes the members of live groups, by element operations only. It cuts no connection.
 func (m *Machine) SetMembers(members program.Members) (nft.Operations, error) {
 	if m.running == nil {

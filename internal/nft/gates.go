@@ -38,7 +38,7 @@ func (b *builder) lowerGates(p *program.Program) {
 				case was.Refuses():
 					return b.filterVerdict(was)
 				}
-				return drop
+				return b.logged(Dropped)
 			})
 			if was := way; was != back && g.Now != nil {
 				way = route("now-"+digest(name+g.Now.Hash()+path.name, 12), g.Now, func(now packet.Action) verdict {

@@ -57,14 +57,14 @@ func (b *builder) newTable(name string, t *program.Table, plainly func(packet.Ac
 func (b *builder) lowerFilter(p *program.Program) {
 	filter := p.Tables[program.Filter]
 	route := b.router("filter", filter)
-	h, invalid := hooks{"", filterPriority, policyDrop, drop}, []rule{newRule("invalid", isInvalid, count, drop.stmt())}
-	if filter.Adopted {
-		h.unpublished, invalid = accept, nil
+	h, invalid := hooks{"", filterPriority, policyDrop, accept}, []rule(nil)
+	if !filter.Adopted {
+		h.unpublished, invalid = b.logged(Dropped), []rule{newRule("invalid", isInvalid, count, b.logged(Invalid).stmt())}
 	}
 	for _, path := range pathsOf(p.Builtins) {
 		var first []rule
 		if !path.contained {
-			first = []rule{newRule("cut by a change of policy", isCut, count, drop.stmt())}
+			first = []rule{newRule("cut by a change of policy", isCut, count, b.logged(Cut).stmt())}
 		}
 		switch way := route(path); {
 		case way != accept || path.contained && path.dstOwn && !filter.Adopted:
@@ -90,7 +90,7 @@ func (b *builder) lowerTrial(p *program.Program) {
 		if way == accept && !path.contained {
 			continue
 		}
-		rules := []rule{newRule("invalid", isInvalid, count, wouldDrop.stmt())}
+		rules := []rule{newRule("invalid", isInvalid, count, accept.stmt())}
 		if path.dstOwn {
 			rules = append(rules, each("judged already", view.matchBoxes(filter.Enforced), accept.stmt())...)
 		}
@@ -104,7 +104,7 @@ func (b *builder) router(name string, table *program.Table) func(path) verdict {
 	return func(p path) verdict {
 		if view := b.on(p); tables[p.view()] == nil {
 			tables[p.view()] = view.newTable(name+p.view(), table, view.filterVerdict)
-			tables[p.view()].finish = func(c program.Case) []stmt { return []stmt{count, view.ruleVerdict(c.Rule).stmt()} }
+			tables[p.view()].finish = func(c program.Case) []stmt { return []stmt{countAs(c.ID), view.ruleVerdict(c.Rule).stmt()} }
 		}
 		return tables[p.view()].route(p.srcOwn, p.dstOwn)
 	}
@@ -115,10 +115,13 @@ func (b *builder) filterVerdict(a packet.Action) verdict {
 	case !a.Refuses():
 		return accept
 	case b.manner == notAtAll:
-		return b.sharedChain("would-drop", func() []rule { return []rule{newRule("enforcing would stop this", count, accept.stmt())} })
+		return b.sharedChain("would-drop", func() []rule {
+			return []rule{WouldDrop.rule(), newRule("enforcing would stop this", countAs(WouldDropCounter), accept.stmt())}
+		})
 	case a.Verb == packet.Reject && b.manner == outright:
 		return b.sharedChain("refuse", func() []rule {
 			return []rule{
+				Rejected.rule(),
 				// It may belong to a permitted connection that was open before tracking began, and a reset would end that.
 				newRule("no answer to a stray segment", lacksSYN, drop.stmt()),
 				newRule("", isProto(packet.TCP), resetTCP),
@@ -126,7 +129,7 @@ func (b *builder) filterVerdict(a packet.Action) verdict {
 			}
 		})
 	default:
-		return drop
+		return b.logged(Dropped)
 	}
 }
 
@@ -146,31 +149,38 @@ func (b *builder) ruleVerdict(r *program.Rule) verdict {
 		name += string(b.manner)
 	}
 	return b.sharedChain(name, func() (rules []rule) {
+		end := b.filterVerdict(r.Action)
+		if r.Log && end == accept {
+			end = b.logged(Accepted)
+		}
 		if r.Log {
 			prefix := plain(fmt.Sprintf("sluice %s %s", r.Action, r.Comment), 100) + ": "
 			rules = append(rules, newRule("", underLimit(logLimit), logAs(prefix), count))
 		}
 		switch {
 		case r.Limit == nil:
-			return append(rules, newRule("", b.filterVerdict(r.Action).stmt()))
+			return append(rules, newRule("", end.stmt()))
 		case !r.Limit.PerSource:
-			rules = append(rules, newRule("", underLimit(*r.Limit), accept.stmt()))
+			rules = append(rules, newRule("", underLimit(*r.Limit), end.stmt()))
 		default:
 			for _, f := range packet.Families {
 				sources := b.sharedSet(fmt.Sprintf("limit_%s_v%d", r.ID, f), func() *set {
 					return &set{key: addrKey(f), flags: unix.NFT_SET_EVAL | unix.NFT_SET_TIMEOUT}
 				})
-				rules = append(rules, newRule("", implied(isFamily(f)), sourceUnderLimit(f, sources, *r.Limit), accept.stmt()))
+				rules = append(rules, newRule("", implied(isFamily(f)), sourceUnderLimit(f, sources, *r.Limit), end.stmt()))
 			}
 		}
-		return append(rules, newRule("over the limit", count, b.filterVerdict(packet.Deny).stmt()))
+		if b.manner == notAtAll {
+			return append(rules, newRule("over the limit", count, b.filterVerdict(packet.Deny).stmt()))
+		}
+		return append(rules, newRule("over the limit", count, b.logged(OverLimit).stmt()))
 	})
 }
 
 func (b *builder) lowerNAT(p *program.Program) {
 	table := func(stage program.Stage) *tableBuilder {
 		t := b.newTable(stage.String(), p.Tables[stage], func(packet.Action) verdict { return accept })
-		t.finish = func(c program.Case) []stmt { return []stmt{count, translate(c.Action)} }
+		t.finish = func(c program.Case) []stmt { return []stmt{countAs(c.ID), translate(c.Action)} }
 		return t
 	}
 	if t := table(program.DNAT); len(t.table.Rules) > 0 {

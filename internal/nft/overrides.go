@@ -104,7 +104,7 @@ func (b *builder) blockRules(blocks *Blocks, path path) (rules []rule) {
 	for i, f := range packet.Families {
 		name := b.sharedSet(fmt.Sprintf("blocked_v%d", f), func() *set { return blocks.sets[i] })
 		for _, e := range ends {
-			rules = append(rules, newRule("blocked", implied(isFamily(f)), e.address(f).in(name, false), count, drop.stmt()))
+			rules = append(rules, newRule("blocked", implied(isFamily(f)), e.address(f).in(name, false), count, b.logged(Blocked).stmt()))
 		}
 	}
 	return rules

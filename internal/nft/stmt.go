@@ -19,11 +19,13 @@ import (
 type stmt struct {
 	text  string
 	exprs []expr.Any
+	// counts names what a counter is for. It is no part of the rule's key.
+	counts string
 }
 
 const reg = unix.NFT_REG_1
 
-func newStmt(text string, exprs ...expr.Any) stmt { return stmt{text, exprs} }
+func newStmt(text string, exprs ...expr.Any) stmt { return stmt{text: text, exprs: exprs} }
 
 func meta(key expr.MetaKey) expr.Any { return &expr.Meta{Key: key, Register: reg} }
 
@@ -204,6 +206,8 @@ var (
 	resetTCP     = newStmt("reject with tcp reset", &expr.Reject{Type: unix.NFT_REJECT_TCP_RST})
 	unreachable  = newStmt("reject", &expr.Reject{Type: unix.NFT_REJECT_ICMPX_UNREACH, Code: unix.NFT_REJECT_ICMPX_PORT_UNREACH})
 )
+
+func countAs(name string) stmt { return stmt{text: count.text, exprs: count.exprs, counts: name} }
 
 func addressedToOwn(own bool) stmt {
 	word, op := operator(!own)

@@ -127,6 +127,12 @@ func (b Builtins) Pass(f packet.Flow) bool {
 
 // Decide returns the action that one table gives a flow.
 func (j *Judge) Decide(t *Table, f packet.Flow) packet.Action {
+	action, _ := j.DecideBy(t, f)
+	return action
+}
+
+// DecideBy is Decide with the rule that gives the action, or nil if none does.
+func (j *Judge) DecideBy(t *Table, f packet.Flow) (packet.Action, *Rule) {
 	return j.firstMatch(t, f, func(_ Case, _ bool, group string, a netip.Addr) bool { return j.members[group].Contains(a) })
 }
 
@@ -139,18 +145,19 @@ func (j *Judge) MayAccept(f packet.Flow, isNew func(*Rule) bool) bool {
 		}
 		return c.Action.Refuses() == excluding
 	}
-	return j.firstMatch(j.program.Tables[Filter], f, favour) == packet.Pass
+	action, _ := j.firstMatch(j.program.Tables[Filter], f, favour)
+	return action == packet.Pass
 }
 
-func (j *Judge) firstMatch(t *Table, f packet.Flow, isMember func(c Case, excluding bool, group string, a netip.Addr) bool) packet.Action {
+func (j *Judge) firstMatch(t *Table, f packet.Flow, isMember func(c Case, excluding bool, group string, a netip.Addr) bool) (packet.Action, *Rule) {
 	if t.Spares(f) {
-		return packet.Pass
+		return packet.Pass, nil
 	}
 	if t.Forwarded.Verb != "" && f.In != "" && f.Out != "" {
-		return t.Forwarded
+		return t.Forwarded, nil
 	}
 	if packet.AnyContains(t.Allowed(f.In, f.Out), f.Header) {
-		return packet.Pass
+		return packet.Pass, nil
 	}
 	for _, c := range j.between(t, f) {
 		within := func(terms []Term, excluding bool, a netip.Addr) bool {
@@ -162,10 +169,10 @@ func (j *Judge) firstMatch(t *Table, f packet.Flow, isMember func(c Case, exclud
 			return (n.Any == nil || within(n.Any, false, a)) && !within(n.Not, true, a)
 		}
 		if c.Traffic.Matches(f.Header) && admits(c.Src, f.Src) && admits(c.Dst, f.Dst) {
-			return c.Action
+			return c.Action, c.Rule
 		}
 	}
-	return t.Default
+	return t.Default, nil
 }
 
 func (j *Judge) between(t *Table, f packet.Flow) []Case {

@@ -1,0 +1,51 @@
+package nft
+
+import (
+	"fmt"
+
+	"golang.org/x/sys/unix"
+)
+
+// WouldDropCounter counts the packets that pass only because the device is adopted.
+const WouldDropCounter = "would-drop"
+
+// Counter is one counter in the kernel. A rule of the program can have several.
+type Counter struct {
+	// Counts is the ID of the program's rule, or WouldDropCounter.
+	Counts string
+	// Place tells the counter from every other since the machine booted.
+	Place          string
+	Packets, Bytes uint64
+}
+
+// Counters returns the counters of the last ruleset that have counted something.
+func (k *Kernel) Counters() (counters []Counter, err error) {
+	if k.applied == nil {
+		return nil, nil
+	}
+	counts := map[[2]string]string{}
+	for name, c := range k.applied.chains {
+		for _, r := range c.rules {
+			for _, s := range r.stmts {
+				if s.counts != "" {
+					counts[[2]string{name, r.key}] = s.counts
+				}
+			}
+		}
+	}
+	const tableHandle = 4
+	var table uint64
+	if err := k.socket.dump(unix.NFT_MSG_GETTABLE, "", func(a attributes) { table = a.number(tableHandle) }); err != nil {
+		return nil, err
+	}
+	err = k.socket.dump(unix.NFT_MSG_GETRULE, "", func(a attributes) {
+		name := counts[[2]string{a.text(unix.NFTA_RULE_CHAIN), keyOf(a.text(unix.NFTA_RULE_USERDATA))}]
+		for _, e := range a.get(unix.NFTA_RULE_EXPRESSIONS).all() {
+			if data := e.get(unix.NFTA_EXPR_DATA); name != "" && e.text(unix.NFTA_EXPR_NAME) == "counter" && data.number(unix.NFTA_COUNTER_PACKETS) > 0 {
+				place := fmt.Sprintf("%d/%d", table, a.number(unix.NFTA_RULE_HANDLE))
+				counters = append(counters, Counter{name, place, data.number(unix.NFTA_COUNTER_PACKETS), data.number(unix.NFTA_COUNTER_BYTES)})
+			}
+		}
+	})
+	return counters, err
+}
