@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"sluice/internal/api"
 	"sluice/internal/disk"
 	"sluice/internal/live"
 	"sluice/internal/machine"
@@ -96,6 +97,9 @@ func (l *Local) Preview(c Change) (nft.Operations, error) {
 func (l *Local) PreviewWorkloads(ctx context.Context, c Change) []string {
 	return l.work.Preview(ctx, c.program)
 }
+
+// Survey looks at what else uses the machine's ports.
+func (l *Local) Survey(ctx context.Context) api.Survey { return l.work.Look(ctx) }
 
 // RunHooks runs the hook for the modules whose ports Apply has changed. What fails is in Warning.
 func (l *Local) RunHooks(ctx context.Context) { _ = l.work.RunHooks(ctx) }

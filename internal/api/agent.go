@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"sluice/internal/addrset"
+	"sluice/internal/analyze"
 	"sluice/internal/live"
 	"sluice/internal/packet"
 )
@@ -90,10 +91,7 @@ type Report struct {
 }
 
 // CountedFlow is a flow from any source port. One into a container is as the client asked for it.
-type CountedFlow struct {
-	packet.Flow
-	Packets uint64 `json:"packets"`
-}
+type CountedFlow = analyze.Sighting
 
 // Pause is a time in which a machine does not filter. Without Until, it lasts until it is ended.
 type Pause struct {

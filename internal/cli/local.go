@@ -131,6 +131,10 @@ func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error)
 	if err := here.CheckSettled(ctx); err != nil {
 		return err
 	}
+	refusals, collisions := analyze.Occupied(nil, p.revision, p.device.Name, here.Survey(ctx).Holders(), func(*policy.Setting) bool { return true })
+	if refusals != nil {
+		return refusals
+	}
 	change, err := p.prepare(ctx, here, true, l.accept)
 	if err != nil {
 		return err
@@ -147,7 +151,7 @@ func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error)
 		ConfirmBy time.Time       `json:"confirm_by,omitzero"`
 		Paused    bool            `json:"paused,omitempty"`
 		Warnings  policy.Problems `json:"warnings"`
-	}{Device: p.device.Name, Program: p.revision.Devices[p.device.Name].Program.Hash(), Warnings: p.revision.Warnings()}
+	}{Device: p.device.Name, Program: p.revision.Devices[p.device.Name].Program.Hash(), Warnings: append(p.revision.Warnings(), collisions...)}
 	for _, g := range change.Stale {
 		warning := policy.Problem{Pos: p.revision.Policy.Groups[g.Name].Pos, Message: fmt.Sprintf("group %s keeps its last members: %s", g.Name, g.Problem), Remedy: "mend its source"}
 		if g.Suspect != nil {
