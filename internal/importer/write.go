@@ -63,12 +63,13 @@ func Write(d *Draft, device string) (Result, error) {
 	}
 
 	result := sortFindings(d.Findings)
-	w.header(d, result)
+	w.header(d.Title, result)
 	w.definitions()
 	w.device(d, device)
 	w.list("rules", rules)
 	w.list("policies", policies)
 	w.list("nat", nat)
+	w.findings("\n# Notes on the import:", result.Notes)
 	result.Policy = w.text.String()
 
 	file, err := policy.NewFile("the imported policy", []byte(result.Policy))
@@ -139,11 +140,18 @@ func (w *writer) paragraph(first, text string) {
 	w.line("%s", line)
 }
 
-func (w *writer) header(d *Draft, r Result) {
-	w.paragraph("", "Imported from "+d.Title+".")
-	for _, f := range slices.Concat(r.Omissions, r.Notes) {
+func (w *writer) findings(heading string, findings []Finding) {
+	if len(findings) > 0 {
+		w.line("%s", heading)
+	}
+	for _, f := range findings {
 		w.paragraph(" -", f.String())
 	}
+}
+
+func (w *writer) header(title string, r Result) {
+	w.paragraph("", "Imported from "+title+".")
+	w.findings("# It does NOT do all that the original does:", r.Omissions)
 	w.line("\n# Name the operators' way in, which no rule can then close:")
 	w.line(`# management: {source: "all:192.0.2.10", service: ssh}`)
 }
@@ -230,7 +238,9 @@ func (w *writer) device(d *Draft, name string) {
 		w.line("    bindings: {%s}", strings.Join(bindings, ", "))
 	}
 	if !slices.ContainsFunc(flatten(w.zones), func(z *zone) bool { return slices.Contains(z.links, packet.AnyInterface) }) {
-		w.line("    container_bridges: [] # As before, docker0 and the like are refused. Remove this to give containers a network.")
+		w.line("    container_bridges: [] # Remove this if the machine runs containers, or they have no network.")
+	} else {
+		w.line("    # container_bridges: [docker0, \"br-*\"] # Add this if the machine runs containers, or they count as outside.")
 	}
 	if d.Forwarding {
 		w.line("    forwarding: true")

@@ -103,12 +103,8 @@ func (n *NAT) permit(source, dest End, traffic packet.Traffic) {
 	n.Permits = append(n.Permits, &Rule{Origin: n.Origin, Action: packet.Pass, Source: source, Dest: dest, Traffic: traffic})
 }
 
-// forward spells out a port forward. An invalid address stands for any of the device's own.
-func (p *Policy) forward(n *NAT, source End, traffic packet.Traffic, address netip.Prefix, to packet.Action, hairpin []string) {
-	public := End{Any: []Selector{{Zone: FW}}}
-	if address.IsValid() {
-		public = at(All, address)
-	}
+// forward spells out a port forward. With hairpin zones, public is one address or else the device itself.
+func (p *Policy) forward(n *NAT, source, public End, traffic packet.Traffic, to packet.Action, hairpin []string) {
 	translated := atPort(traffic, to.Port)
 	n.OnTheWay = true
 	n.In = append(n.In, &Translation{Source: source, Dest: public, Traffic: traffic, Action: to})
@@ -124,7 +120,7 @@ func (p *Policy) forward(n *NAT, source End, traffic packet.Traffic, address net
 			insideAddrs = insideAddrs.Union(z.Owned)
 		}
 	}
-	if !address.IsValid() && !insideAddrs.IsZero() {
+	if public.Any[0].Zone == FW && !insideAddrs.IsZero() {
 		// The device's addresses inside these zones keep serving the device itself.
 		public.Not = []Selector{{Zone: FW, Addrs: insideAddrs}}
 	}

@@ -19,16 +19,16 @@ func (p *parser) readNAT(parts []node) {
 		n := &NAT{Origin: origin(o, "nat"), Devices: p.scope(o.get("devices"))}
 		switch kind {
 		case "masquerade":
-			only("source", "not_source", "egress", "dest", "service")
+			only("source", "not_source", "egress", "dest", "not_dest", "service")
 			p.readSourceNAT(o, n, packet.Masquerade)
 		case "snat":
-			only("source", "not_source", "egress", "dest", "service", "to")
+			only("source", "not_source", "egress", "dest", "not_dest", "service", "to")
 			p.readSourceNAT(o, n, packet.SNAT)
 		case "forward":
-			only("source", "service", "to", "address", "hairpin")
+			only("source", "not_source", "service", "to", "address", "dest", "not_dest", "hairpin")
 			p.readForward(o, n)
 		case "redirect":
-			only("source", "service", "to_port", "dest", "not_dest")
+			only("source", "not_source", "service", "to_port", "dest", "not_dest")
 			p.readRedirect(o, n)
 		case "static", "netmap":
 			only("internal", "external", "egress", "direction")
@@ -82,7 +82,7 @@ func (p *parser) readSourceNAT(o *object, n *NAT, verb packet.Verb) {
 
 // inboundSource reads the source of an entry that translates arriving flows, which decides where it lands.
 func (p *parser) inboundSource(o *object, n *NAT) End {
-	source := End{Any: p.selectors(o.need("source", "net"))}
+	source := End{Any: p.selectors(o.need("source", "net")), Not: p.selectors(o.get("not_source"))}
 	for _, s := range source.Any {
 		if n.Lands = append(n.Lands, s.Zone); s.Zone == FW {
 			o.get("source").fail("only arriving traffic is translated, not the device's own; name a zone")
@@ -91,8 +91,11 @@ func (p *parser) inboundSource(o *object, n *NAT) End {
 	return source
 }
 
+// portTraffic reads the traffic of an inbound entry. Only one that names its destination and keeps the port may take all of it.
 func (p *parser) portTraffic(o *object, port uint16) packet.Traffic {
-	o.need("service", "tcp/443")
+	if port != 0 || o.get("to_port").present() || !o.get("address").present() && !o.get("dest").present() {
+		o.need("service", "tcp/443")
+	}
 	t := p.traffic(o)
 	if s, found := portless(t.Services); found && port != 0 {
 		o.get("service").fail("%s has no port to translate; remove it from this entry", s)
@@ -133,8 +136,21 @@ func (p *parser) readForward(o *object, n *NAT) {
 	sameFamily(o.get("address"), address, to.To)
 	traffic := p.portTraffic(o, to.Port)
 	traffic.Family = familyOf(o, to.To)
+	public := zonesEnd([]string{FW})
+	if address.IsValid() {
+		public = at(All, address)
+	}
+	if o.get("dest").present() || o.get("not_dest").present() {
+		public = p.end(o, "dest", false)
+		for _, key := range []string{"address", "hairpin"} {
+			if o.get(key).present() {
+				o.get(key).fail("%s does not go with dest or not_dest; remove one of them", key)
+				return
+			}
+		}
+	}
 	if hairpin := p.zoneNames(o.get("hairpin")); to.To.IsValid() {
-		p.forward(n, source, traffic, address, to, hairpin)
+		p.forward(n, source, public, traffic, to, hairpin)
 	}
 }
 

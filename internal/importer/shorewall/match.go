@@ -14,7 +14,7 @@ import (
 
 var (
 	unbracket = strings.NewReplacer("[", "", "]", "", "<", "", ">", "")
-	dnsName   = regexp.MustCompile(`^([a-z0-9][a-z0-9-]{0,62}\.){1,20}[a-z][a-z0-9-]{0,62}$`)
+	dnsName   = regexp.MustCompile(`^([a-z0-9][a-z0-9-]{0,62}\.)+[a-z][a-z0-9-]{0,62}$`)
 )
 
 // addresses reads a list of addresses and DNS names, with exclusions after "!". With names, it returns
