@@ -57,7 +57,7 @@ func TestOpeningsComeAndGo(t *testing.T) {
 			before := b.sh(c.dump)
 			const staff, staff6 = "10.1.0.0/24", "2001:db8:1::/48"
 			wanted := []program.Opening{
-				opening(222, 222, staff, staff6), bound("10.4.0.11", opening(223, 224, "0.0.0.0/0")), published(opening(8080, 8080, staff, staff6)),
+				opening(222, 222, staff, staff6), bound("10.4.0.11", opening(223, 224, "0.0.0.0/0")), published(opening(8080, 8080, "10.1.0.10", staff6)),
 			}
 			// Open reads back what it has made, and fails if that is not what was wanted.
 			for _, proto := range []packet.Proto{packet.UDP, packet.SCTP} {

@@ -159,7 +159,8 @@ func iptablesSpec(r rule) string {
 		spec += " -m conntrack --ctstate DNAT"
 	}
 	if r.source.Bits() > 0 {
-		spec += fmt.Sprintf(" %s %s", source, r.source)
+		// With "/32", conntrack's match is stored in a form that its own listing then fails to delete.
+		spec += fmt.Sprintf(" %s %s", source, strings.TrimSuffix(r.source.String(), fmt.Sprintf("/%d", r.source.Addr().BitLen())))
 	}
 	if r.dest.IsValid() {
 		spec += fmt.Sprintf(" %s %s", dest, r.dest)

@@ -237,13 +237,12 @@ func Take(probers ...*Prober) []Tally {
 
 // Until waits for a condition, and gives up when the context ends.
 func Until(ctx context.Context, condition func() bool) error {
-	ticker := time.NewTicker(10 * time.Millisecond)
-	defer ticker.Stop()
-	for !condition() {
+	// A condition often starts a process, so the pauses grow: asking must not slow down what is waited for.
+	for pause := 10 * time.Millisecond; !condition(); pause = min(pause*3/2, 200*time.Millisecond) {
 		select {
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-ticker.C:
+		case <-time.After(pause):
 		}
 	}
 	return nil
