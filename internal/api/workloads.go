@@ -112,6 +112,8 @@ type Adoption struct {
 	Firewalls []FoundFirewall `json:"found_firewalls"`
 	// Counted is every packet that enforcing would have refused, also those too many to tell apart.
 	Counted uint64 `json:"would_drop"`
+	// Omitted counts the sockets and published ports that the machine's report had no room for.
+	Omitted int `json:"omitted,omitempty"`
 	analyze.Adoption
 }
 

@@ -144,6 +144,9 @@ func (s *session) printAdoption(a api.Adoption) {
 			s.printf("  %s", oneLine(problem))
 		}
 	}
+	if a.Omitted > 0 {
+		s.printf("%s has %d more sockets and published ports than it reports.", a.Device, a.Omitted)
+	}
 	if len(a.Ports)+len(a.Traffic) == 0 {
 		s.printf("Enforcing closes no port that is in use on %s, and none of the traffic seen there.", a.Device)
 	}

@@ -68,9 +68,7 @@ func (c *Compiler) classifier(d *policy.Device) program.Classifier {
 	}
 	// A bridge is in no zone, whatever wider pattern it matches.
 	for _, bridge := range d.Bridges {
-		if slices.Contains(d.Links, d.Link(string(bridge))) {
-			out.Links = append(out.Links, program.Link{Pattern: bridge})
-		}
+		out.Links = append(out.Links, program.Link{Pattern: bridge, Bridge: true})
 	}
 	slices.SortStableFunc(out.Links, func(a, b program.Link) int { return packet.BySpecificity(a.Pattern, b.Pattern) })
 	return out
@@ -151,7 +149,7 @@ func coarsen(c program.Classifier, rules []*program.Rule, end func(*program.Rule
 	}
 	out := program.Classifier{Own: merge(c.Own)}
 	for _, link := range c.Links {
-		out.Links = append(out.Links, program.Link{Pattern: link.Pattern, Classes: merge(link.Classes)})
+		out.Links = append(out.Links, program.Link{Pattern: link.Pattern, Classes: merge(link.Classes), Bridge: link.Bridge})
 	}
 	return out
 }

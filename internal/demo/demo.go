@@ -21,7 +21,7 @@ const (
 	serverAddress = "10.9.0.10:7443"
 	laptop        = "10.1.1.10"
 	picture       = `    internet ──eth0 [edge] eth2────eth0 [core] eth1── servers 10.4.0.10
-                     eth1                eth2
+                     eth1                eth2  eth3── git1 10.4.1.10
                laptop 10.1.1.10      sluice server`
 )
 
@@ -48,9 +48,9 @@ func Run(ctx context.Context, out io.Writer, keep bool) (int, error) {
 // stage is the demo's fleet, and where it tells its story.
 type stage struct {
 	*lab.Fleet
-	out                                   io.Writer
-	edge, core, office, servers, internet *lab.Node
-	agents                                map[*lab.Node]*lab.Process
+	out                                        io.Writer
+	edge, core, office, servers, internet, git *lab.Node
+	agents                                     map[*lab.Node]*lab.Process
 }
 
 func play(ctx context.Context, out io.Writer, keep bool) (err error) {
@@ -68,7 +68,7 @@ func play(ctx context.Context, out io.Writer, keep bool) (err error) {
 		return err
 	}
 
-	for _, act := range []func(context.Context) error{s.start, s.moveSubnet, s.refreshASN} {
+	for _, act := range []func(context.Context) error{s.start, s.moveSubnet, s.refreshASN, s.movePort} {
 		if err := act(ctx); ctx.Err() != nil {
 			return errors.New("interrupted")
 		} else if err != nil {
@@ -89,8 +89,11 @@ func (s *stage) build(l *lab.Lab) error {
 	l.Link(s.edge.Port("eth1", "10.1.1.1/24"), s.office.Port("eth0", laptop+"/24"))
 	l.Link(s.edge.Port("eth2", "10.0.0.1/30"), s.core.Port("eth0", "10.0.0.2/30"))
 	l.Link(s.core.Port("eth1", "10.4.0.1/24"), s.servers.Port("eth0", "10.4.0.10/24"))
+	s.git = l.Node("git1")
+	l.Link(s.core.Port("eth3", "10.4.1.1/24"), s.git.Port("eth0", gitAddress+"/24"))
+	s.git.Route("10.4.1.1").Answer(22)
 	l.Link(s.core.Port("eth2", "10.9.0.1/24"), s.Control.Port("eth0", "10.9.0.10/24"))
-	s.edge.Route("198.51.100.2").Route("10.0.0.2", "10.4.0.0/24", "10.9.0.0/24")
+	s.edge.Route("198.51.100.2").Route("10.0.0.2", "10.4.0.0/23", "10.9.0.0/24")
 	s.core.Route("10.0.0.1")
 	s.office.Route("10.1.1.1")
 	s.Control.Route("10.9.0.1")
@@ -106,11 +109,15 @@ func (s *stage) say(format string, args ...any) {
 // show runs a command as the operator, and prints it with its output.
 func (s *stage) show(ctx context.Context, args ...string) error {
 	out, err := s.Run(ctx, args...)
+	s.echo(args, out)
+	return err
+}
+
+func (s *stage) echo(args []string, out string) {
 	s.say("\n  $ sluice %s", strings.Join(args, " "))
 	for line := range strings.Lines(out) {
 		s.say("%s", strings.TrimRight("  "+line, " \n"))
 	}
-	return err
 }
 
 func (s *stage) start(ctx context.Context) error {

@@ -51,7 +51,7 @@ func (s *stage) linger(ctx context.Context) error {
 	s.say("  %s status", s.Binary)
 	s.say("  %s apply %s --wait\n", s.Binary, s.Path("policy.yaml"))
 	s.say("To get a shell on one of the machines:\n")
-	for _, n := range []*lab.Node{s.office, s.edge, s.core, s.servers, s.internet} {
+	for _, n := range []*lab.Node{s.office, s.edge, s.core, s.servers, s.git, s.internet} {
 		s.say("  %s --net=%s   # %s", enter, n.Path(), n.Name)
 	}
 	s.say("\nPress Ctrl-C here to end it and remove everything.")

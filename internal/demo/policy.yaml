@@ -2,7 +2,7 @@ zones:
   net: {default: true}
   staff: {subnets: [10.1.0.0/24, 10.1.1.0/24]}
   guest: {subnets: [10.2.0.0/24]}
-  srv: {subnets: [10.4.0.0/24]}
+  srv: {subnets: [10.4.0.0/23]}
 
 groups:
   cdn: {type: asn, members: [AS64500]}
@@ -16,7 +16,7 @@ devices:
     transit: eth2
   core:
     class: firewall
-    bindings: {srv: eth1}
+    bindings: {srv: [eth1, eth3]}
     transit: eth0
 
 rules:

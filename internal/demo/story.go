@@ -19,6 +19,8 @@ type flow struct {
 	open [3]bool
 }
 
+var openWords = map[bool]string{true: "open", false: "closed"}
+
 var flows = []flow{
 	{80, "both zones may", [3]bool{true, true, true}},
 	{22, "only staff may", [3]bool{true, false, false}},
@@ -80,7 +82,7 @@ func (s *stage) tabulate(periods [][]lab.Tally) (err error) {
 				err = fmt.Errorf("port %d did not behave as promised: %d probes passed and %d failed in one period", f.port, t.Passed(), t.Failed)
 			}
 			if n%2 == 0 {
-				cells = append(cells, fmt.Sprintf("%-7s%d/%d", map[bool]string{true: "open", false: "closed"}[t.Passed() > 0], t.Passed(), t.Passed()+t.Failed))
+				cells = append(cells, fmt.Sprintf("%-7s%d/%d", openWords[t.Passed() > 0], t.Passed(), t.Passed()+t.Failed))
 			}
 		}
 		s.say(row, fmt.Sprintf("tcp/%d", f.port), f.meaning, cells[0], cells[1], cells[2], fmt.Sprintf("%d/%d", passed, tried))
@@ -130,10 +132,9 @@ func (s *stage) refreshASN(ctx context.Context) error {
 		return err
 	}
 
-	words := map[bool]string{true: "open", false: "closed"}
 	s.say("")
 	for i, to := range []string{left, joined} {
-		s.say("  laptop -> %-19s was %s, is %s", to, words[before[i]], words[after[i]])
+		s.say("  laptop -> %-19s was %s, is %s", to, openWords[before[i]], openWords[after[i]])
 	}
 	s.say("\nWhat edge's kernel announced: %d transaction, %d rule, %d chain and %d set operations;", changes.Transactions, changes.Rules, changes.Chains, changes.Sets)
 	s.say("%d elements added and %d deleted (a range is two elements). The generation was %d, and is %d.", changes.ElementsAdded, changes.ElementsDeleted, was.Generation, now.Generation)

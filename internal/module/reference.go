@@ -91,6 +91,32 @@ func Services(mappings []Mapping) (services []packet.Service) {
 	return services
 }
 
+// ByAddress groups mappings by the address that they are bound to.
+func ByAddress(mappings []Mapping) (groups [][]Mapping) {
+	for _, m := range mappings {
+		i := slices.IndexFunc(groups, func(group []Mapping) bool { return group[0].Address == m.Address })
+		if i < 0 {
+			i, groups = len(groups), append(groups, nil)
+		}
+		groups[i] = append(groups[i], m)
+	}
+	return groups
+}
+
+// Boxes returns the flows for the machine ports of some mappings, whoever sends them.
+func Boxes(mappings []Mapping) (boxes []packet.Box) {
+	for _, group := range ByAddress(mappings) {
+		for _, f := range packet.Families {
+			for _, box := range (packet.Traffic{Services: Services(group)}).Boxes(f) {
+				if box.Dst = f.Part(Bound(group[0].Address)); !box.Dst.IsZero() {
+					boxes = append(boxes, box)
+				}
+			}
+		}
+	}
+	return boxes
+}
+
 // Sockets finds the mappings that need the same socket of one machine.
 type Sockets[Owner any] map[packet.Service][]Claim[Owner]
 

@@ -42,30 +42,10 @@ func (w *Workload) Openings() (openings []Opening) {
 	return openings
 }
 
-// closings returns the workload's guarded ports, by the address that they are bound to.
-func (w *Workload) closings() (closings []Opening) {
-	guarded := w.Guarded()
-	for len(guarded) > 0 {
-		address := guarded[0].Address
-		bound := func(m module.Mapping) bool { return m.Address == address }
-		alike := slices.DeleteFunc(slices.Clone(guarded), func(m module.Mapping) bool { return !bound(m) })
-		closings, guarded = append(closings, Opening{Address: address, Services: module.Services(alike)}), slices.DeleteFunc(guarded, bound)
-	}
-	return closings
-}
-
 // ModulePorts returns the flows to the device that are for its modules, whoever sends them.
 func (d *Device) ModulePorts() (boxes []packet.Box) {
 	for _, w := range Sorted(d.Workloads) {
-		for _, c := range w.closings() {
-			for _, f := range packet.Families {
-				for _, box := range (packet.Traffic{Services: c.Services}).Boxes(f) {
-					if box.Dst = f.Part(module.Bound(c.Address)); !box.Dst.IsZero() {
-						boxes = append(boxes, box)
-					}
-				}
-			}
-		}
+		boxes = append(boxes, module.Boxes(w.Guarded())...)
 	}
 	return boxes
 }
@@ -113,8 +93,8 @@ func (p *parser) deriveOpenings() {
 					r.Dest.Any = append(r.Dest.Any, to)
 				}
 			}
-			for _, c := range w.closings() {
-				c.Sources = Anywhere.Any
+			for _, group := range module.ByAddress(w.Guarded()) {
+				c := Opening{Grant{Sources: Anywhere.Any}, group[0].Address, module.Services(group)}
 				r := drops.rule(&Origin{Pos: w.Pos, Section: modulesSection, What: "the lack of an opening in module " + w.Name}, packet.Deny, c, packet.BothFamilies, ownEnd(c.Address))
 				r.Devices = append(r.Devices, d.Name)
 			}

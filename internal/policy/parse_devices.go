@@ -69,7 +69,7 @@ func readBridges(d *Device, n node, listsTransit bool) {
 			return len(link.Zones) > 0 || link.Transit && listsTransit
 		})
 	} else if n.isNull() || len(n.items()) > 0 { // An empty list says that there are none.
-		d.Bridges = values(n, func(text string) (packet.Pattern, error) {
+		d.Bridges = slices.Compact(slices.Sorted(slices.Values(values(n, func(text string) (packet.Pattern, error) {
 			pattern, err := asPattern(text)
 			if pattern == packet.AnyInterface {
 				err = errors.New("* would leave no interface for the network; name the bridges, like docker0 or br-*")
@@ -77,7 +77,7 @@ func readBridges(d *Device, n node, listsTransit bool) {
 				err = fmt.Errorf("%s is bound to a zone or listed as transit; keep it there or here", pattern)
 			}
 			return pattern, err
-		})
+		}))))
 	}
 }
 

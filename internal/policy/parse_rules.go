@@ -129,8 +129,14 @@ func (p *parser) readManagement(parts []node) {
 	}
 }
 
+const maxRules = 100_000
+
 func (p *parser) readRules(parts []node) {
-	for _, o := range listed("this rule", parts) {
+	for i, o := range listed("this rule", parts) {
+		if i == maxRules {
+			o.fail("the policy has more than %d rules; put addresses that share a rule into a group", maxRules)
+			return
+		}
 		o.only("action", "source", "dest", "not_source", "not_dest", "service", "source_port", "family",
 			"devices", "priority", "log", "comment", "limit")
 		r := p.rule(o, "rules")

@@ -84,6 +84,8 @@ type Classifier struct {
 type Link struct {
 	Pattern packet.Pattern `json:"pattern"`
 	Classes []Class        `json:"classes,omitzero"`
+	// Bridge says that containers are behind it. It then has no classes, as its flows count as the device's own.
+	Bridge bool `json:"bridge,omitzero"`
 }
 
 // Class is a set of addresses that rules cannot tell apart by zone.
@@ -125,12 +127,17 @@ func (c Classifier) On(iface string) []Class {
 	if iface == "" {
 		return c.Own
 	}
+	return c.Link(iface).Classes
+}
+
+// Link returns the link that wins an interface, or the zero one.
+func (c Classifier) Link(iface string) Link {
 	for _, link := range c.Links {
 		if link.Pattern.Matches(iface) {
-			return link.Classes
+			return link
 		}
 	}
-	return nil
+	return Link{}
 }
 
 // Classify returns an end's class, or nil if it is in no zone.

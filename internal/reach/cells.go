@@ -66,6 +66,9 @@ func (s *Space) ends(field flowset.Field, tables []*program.Table) (ends []*End)
 	byKey := map[string]*End{}
 	for _, pattern := range append([]packet.Pattern{""}, slices.Compact(patterns)...) {
 		iface, allowances := string(pattern), ""
+		if onlyBridge(classifiers, iface) {
+			continue
+		}
 		for _, t := range tables {
 			allowances += fmt.Sprint(t.Allowances(iface))
 		}
@@ -91,6 +94,12 @@ func (s *Space) ends(field flowset.Field, tables []*program.Table) (ends []*End)
 		e.flows = s.Addrs(field, e.Addrs)
 	}
 	return ends
+}
+
+// onlyBridge reports whether an interface leads to containers and to no zone. No table judges its flows as they come.
+func onlyBridge(classifiers []program.Classifier, iface string) bool {
+	return slices.ContainsFunc(classifiers, func(c program.Classifier) bool { return c.Link(iface).Bridge }) &&
+		!slices.ContainsFunc(classifiers, func(c program.Classifier) bool { return len(c.On(iface)) > 0 })
 }
 
 func endKey(own bool, classes []*program.Class) string {

@@ -1,0 +1,52 @@
+package program
+
+import (
+	"slices"
+
+	"sluice/internal/module"
+	"sluice/internal/packet"
+)
+
+// Mappings returns all that the program's modules publish.
+func (p *Program) Mappings() (mappings []module.Mapping) {
+	for _, m := range p.Workloads.Modules {
+		for _, c := range m.Containers {
+			mappings = append(mappings, c.Publish...)
+		}
+	}
+	return mappings
+}
+
+// Vacated returns those of some earlier mappings whose machine port the program gives to no module.
+func (p *Program) Vacated(earlier []module.Mapping) []module.Mapping {
+	sockets := module.Sockets[bool]{}
+	for _, m := range p.Mappings() {
+		sockets.Take(m, true)
+	}
+	return slices.DeleteFunc(slices.Clone(earlier), func(m module.Mapping) bool {
+		_, taken := sockets.Take(m, false)
+		return taken || m.Address.IsLoopback() || slices.ContainsFunc(p.Workloads.Openings, func(o Opening) bool { return o.Proto == m.Proto && o.Ports.Contains(m.Machine) })
+	})
+}
+
+// Closing returns the program with some machine ports closed to everyone. They are for containers that
+// have yet to leave a port which the policy no longer knows as theirs, and which an adopted device would not filter.
+func (p *Program) Closing(mappings []module.Mapping) *Program {
+	filter := p.Tables[Filter]
+	if len(mappings) == 0 || !filter.Adopted {
+		return p
+	}
+	var rules []*Rule
+	enforced := slices.Clone(filter.Enforced)
+	for _, group := range module.ByAddress(mappings) {
+		rules = append(rules, Rule{
+			Source: End{Any: []Term{{Zone: AnyZone}}}, Dest: End{Any: []Term{{Zone: OwnZone, Addrs: module.Bound(group[0].Address)}}},
+			Traffic: packet.Traffic{Services: module.Services(group)}, Action: packet.Deny, Comment: "a container has yet to leave this port",
+		}.Seal())
+		enforced = append(enforced, module.Boxes(group)...)
+	}
+	next := p.copy()
+	next.Tables[Filter] = filter.WithRules(append(rules, filter.Rules...))
+	next.Tables[Filter].Enforced = enforced
+	return next
+}
