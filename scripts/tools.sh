@@ -57,8 +57,7 @@ unpack() {
 	"${apt[@]}" update
 	"${apt[@]}" install --yes --download-only --reinstall --no-install-recommends "$@"
 	for deb in "$work"/cache/archives/*.deb; do
-		dpkg-deb --fsys-tarfile "$deb" |
-			tar -x -C "$new" --keep-directory-symlink --exclude=./usr/share/{doc,man,locale}
+		dpkg-deb --fsys-tarfile "$deb" | tar -x -C "$new" --keep-directory-symlink
 	done
 }
 
