@@ -97,7 +97,10 @@ func TestObjectsMeanWhatTheContractSays(t *testing.T) {
 			POST rules {"priority":-2147483647,"action":"accept","source":["net"],"dest":["dmz"],"proto":"tcp"}
 			POST blrules {"priority":2,"action":"reject","source":"net:192.0.2.0/24"}
 			POST blrules {"priority":1,"action":"whitelist","source":"192.0.2.9"}
-			POST blrules {"priority":1,"action":"whitelist","proto":"tcp","dport":["25"]}`, `
+			POST blrules {"priority":1,"action":"whitelist","proto":"tcp","dport":["25"]}
+			POST blrules {"priority":1,"action":"whitelist","proto":"tcp","dport":["53"],"sport":["53"]}`, `
+			edge 192.0.2.8 10.2.0.5 tcp/53<53 accept
+			edge 192.0.2.8 10.2.0.5 tcp/53<54 reject
 			edge 192.0.2.8 10.2.0.5 tcp/80 reject
 			edge 192.0.2.8 10.2.0.5 gre reject
 			edge 192.0.2.8 10.2.0.5 tcp/25 accept
