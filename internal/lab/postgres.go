@@ -21,7 +21,7 @@ type Postgres struct {
 	Dir  string
 	Node *Node
 	cmd  *exec.Cmd
-	done chan error
+	done chan struct{}
 }
 
 // NewPostgres makes a cluster in an empty directory, whose path must be short enough for a socket.
@@ -63,9 +63,12 @@ func (p *Postgres) Start(ctx context.Context) error {
 	if err := start(cmd.Start); err != nil {
 		return err
 	}
-	done := make(chan error, 1)
+	done := make(chan struct{}, 1)
 	p.cmd, p.done = cmd, done
-	go func() { done <- cmd.Wait() }()
+	go func() {
+		_ = cmd.Wait() // Its log says more.
+		done <- struct{}{}
+	}()
 
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()

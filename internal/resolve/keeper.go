@@ -96,6 +96,9 @@ func (k *Keeper) Prepare(ctx context.Context, specs map[string]live.Spec, refres
 	prepared := map[string]live.Group{}
 	var fresh []live.Group
 	for _, name := range slices.Sorted(maps.Keys(specs)) {
+		if specs[name].Type == live.Devices && k.resolver.Fleet {
+			continue
+		}
 		g, known := current[name]
 		if known = known && g.Spec.SameMembers(specs[name]); !known {
 			g = g.Redefined(specs[name])
@@ -247,7 +250,7 @@ func (k *Keeper) Run(ctx context.Context) {
 		groups, wait := k.groups, time.Hour
 		for name, g := range groups.ByName {
 			switch due := time.Until(g.Next); {
-			case k.busy[name] != nil:
+			case k.busy[name] != nil, g.Spec.Type == live.Devices:
 			case due > 0:
 				wait = min(wait, due)
 			default:

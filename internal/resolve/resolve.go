@@ -38,6 +38,8 @@ type Config struct {
 	Confined bool
 	// CacheDir keeps downloads.
 	CacheDir string
+	// Fleet says that the caller fills in the groups of devices. Without it they cannot be resolved.
+	Fleet bool
 	// Contact tells publishers whom to write to.
 	Contact string
 }
@@ -117,6 +119,10 @@ func (r *Resolver) Refresh(ctx context.Context, groups []live.Group) []live.Grou
 	var work errgroup.Group
 	work.SetLimit(4)
 	for i, g := range groups {
+		if g.Spec.Type == live.Devices {
+			groups[i] = g.Fail("it is a group of devices, and only a server knows their addresses", time.Now())
+			continue
+		}
 		if g.Spec.Type == live.DNS {
 			work.Go(func() error {
 				groups[i] = r.refreshNames(ctx, g)

@@ -166,7 +166,7 @@ func (st *state) asked(name string) ([]string, error) {
 	var scope policy.Scope
 	if name != "" {
 		scope = policy.Scope{name}
-		if err := checkScope(st.revision, scope); err != nil && !st.fleet.Devices[name].Enrolled {
+		if err := checkScope(st.revision, st.fleet, scope); err != nil {
 			return nil, err
 		}
 	}

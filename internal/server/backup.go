@@ -91,6 +91,6 @@ func doubt(ctx context.Context, copied *store.Store) error {
 			tx.PutGroup(g)
 		}
 		amended.put(tx, stored)
-		tx.Record(api.Event{Time: amended.Restored, Author: "server", Action: api.Restored, Revision: fleet.Revision, Generation: fleet.Generation})
+		tx.Record(api.Event{Time: amended.Restored, Author: serverName, Action: api.Restored, Revision: fleet.Revision, Generation: fleet.Generation})
 	})
 }

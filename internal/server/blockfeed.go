@@ -56,7 +56,7 @@ func (d *draft) takeBack(name string, held []api.BlockedAddrs) {
 			continue
 		}
 		for _, r := range h.Addrs.Ranges() {
-			lost := block{Addrs: addrset.New(r), Devices: policy.Scope{name}, Since: d.ledger.Restored, Until: h.Until, Author: "server", Message: "found on the device after a restore"}
+			lost := block{Addrs: addrset.New(r), Devices: policy.Scope{name}, Since: d.ledger.Restored, Until: h.Until, Author: serverName, Message: "found on the device after a restore"}
 			if i := slices.IndexFunc(blocks, func(b block) bool {
 				return b.Since.Equal(lost.Since) && b.Until.Equal(lost.Until) && b.Addrs.Equal(lost.Addrs)
 			}); i >= 0 {

@@ -16,6 +16,7 @@ import (
 	"sluice/internal/analyze"
 	"sluice/internal/api"
 	"sluice/internal/policy"
+	"sluice/internal/rollout"
 )
 
 const (
@@ -91,7 +92,7 @@ func (s *server) block(ctx context.Context, request api.BlockRequest) (api.Block
 		return api.BlockList{}, err
 	}
 	_, err = s.commit(ctx, func(d *draft) error {
-		if err := checkScope(d.revision, request.Devices); err != nil {
+		if err := checkScope(d.revision, d.fleet, request.Devices); err != nil {
 			return err
 		}
 		kept, since, replaced := s.untouchable(d.revision), d.ledger.touchBlocks(), map[addrset.Range]bool{}
@@ -134,16 +135,19 @@ func blockSubject(blocks []block) string {
 	return subject
 }
 
-func checkScope(r *analyze.Revision, scope policy.Scope) error {
+func checkScope(r *analyze.Revision, fleet *rollout.Fleet, scope policy.Scope) error {
 	if r == nil {
 		return errNoPolicy
 	}
 	for _, pick := range scope {
-		if !strings.Contains(pick, "=") {
+		_, value, isLabel := strings.Cut(pick, "=")
+		switch {
+		case fleet.Devices[pick].Enrolled:
+		case !isLabel:
 			if _, err := findDevice(r, pick); err != nil {
 				return err
 			}
-		} else if label, value, _ := strings.Cut(pick, "="); label == "" || value == "" || !slices.ContainsFunc(policy.Sorted(r.Policy.Devices), policy.Scope{pick}.Includes) {
+		case value == "" || !slices.ContainsFunc(policy.Sorted(r.Policy.Devices), policy.Scope{pick}.Includes):
 			return refuse(http.StatusNotFound, "no device has the label %q; give names, or label=value as the policy has it", pick)
 		}
 	}
@@ -231,18 +235,17 @@ func notBlocked(asked block, blocks []block) error {
 	return refuse(http.StatusNotFound, `%s is not blocked; see "sluice blocks"`, asked.Addrs)
 }
 
-// picks reports whether a scope has a device, which may have left the policy.
+// picks reports whether a scope has a device, by its own name or its template's. It may have left the policy.
 func (st *state) picks(scope policy.Scope, name string) bool {
-	return scope.Includes(cmp.Or(st.policyDevice(name), &policy.Device{Named: policy.Named{Name: name}}))
+	return slices.Contains(scope, name) || scope.Includes(cmp.Or(match(st.revision, name), &policy.Device{Named: policy.Named{Name: name}}))
 }
 
 // unaware names the enrolled devices in a scope that are not known to enforce the blocks as they were at some time.
 func (st *state) unaware(changed time.Time, scope policy.Scope) (names []string) {
 	for name, d := range st.fleet.Devices {
-		report := st.contacts[name].report
-		stamp, _, _ := strings.Cut(report.Blocks, ".")
+		stamp, _, _ := strings.Cut(st.contacts[name].report.Blocks, ".")
 		heard, _ := strconv.ParseInt(stamp, 10, 64) // Anything else is from before all changes.
-		if d.Enrolled && (heard < unixNano(changed) || report.Pause != nil) && st.picks(scope, name) {
+		if d.Enrolled && (heard < unixNano(changed) || d.Paused) && st.picks(scope, name) {
 			names = append(names, name)
 		}
 	}
@@ -256,7 +259,7 @@ func (s *server) awaitBlocks(ctx context.Context, changed time.Time, scope polic
 	defer cancel()
 	for {
 		st := s.current.Load()
-		expected := func(name string) bool { return st.fleet.Devices[name].Online && st.contacts[name].report.Pause == nil }
+		expected := func(name string) bool { return st.fleet.Devices[name].Online && !st.fleet.Devices[name].Paused }
 		if ctx.Err() != nil || !slices.ContainsFunc(st.unaware(changed, scope), expected) {
 			return st
 		}

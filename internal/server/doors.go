@@ -36,6 +36,7 @@ var doors = map[string]door{
 	"GET /v1/policy":                  forReaders,
 	"GET /v1/groups":                  forReaders,
 	"GET /v1/groups/{name}":           forReaders,
+	"GET /v1/devices": forReaders,
 	"GET /v1/blocks":                  forReaders,
 	"GET /v1/log":                     forReaders,
 	"GET /v1/counters":                forReaders,
@@ -54,6 +55,7 @@ var doors = map[string]door{
 	"POST /v1/groups/{name}/accept":  forAppliers,
 
 	"POST /v1/devices/{name}/enroll": forAdmins,
+	"POST /v1/devices/{name}/retire": forAdmins,
 	"GET /v1/tokens":                 forAdmins,
 	"POST /v1/tokens":                forAdmins,
 	"DELETE /v1/tokens/{name}":       forAdmins,

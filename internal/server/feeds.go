@@ -30,6 +30,7 @@ func (d *draft) hear(name string, report api.Report) {
 	c.seen, c.report = time.Now().UTC(), report
 	d.contacts[name] = c
 	d.fleet.Locate(name, report.Addresses)
+	d.fleet.Pause(name, report.Pause != nil)
 }
 
 // stands reports whether an agent's device has been neither replaced nor retired since its credential was checked.
@@ -185,7 +186,7 @@ func (f *setFeed) updates(st *state, device string, groups *resolve.Groups) (upd
 			continue
 		}
 		now := sentSet{Version: versions[0], known: true}
-		if d, spec := st.revision.Policy.Devices[device], groups.ByName[name].Spec; d != nil && d.Resolver.IsValid() && spec.Type == live.DNS {
+		if d, spec := match(st.revision, device), groups.ByName[name].Spec; d != nil && d.Resolver.IsValid() && spec.Type == live.DNS {
 			now.local = &api.Lookup{Resolver: d.Resolver, Spec: spec}
 		}
 		if was := f.sent[name]; !was.known || was.Checksum != now.Checksum || !reflect.DeepEqual(was.local, now.local) {

@@ -58,7 +58,7 @@ func (s *server) refreshGroup(ctx context.Context, name string) (api.Group, erro
 	if err == nil && g.Spec.Type == live.Static {
 		err = refuse(http.StatusConflict, "group %s is static, so there is nothing to refresh; edit its members in the policy", name)
 	}
-	if err == nil {
+	if err == nil && g.Spec.Type != live.Devices { // One of devices is always up to date.
 		err = s.groups.Refresh(ctx, name)
 	}
 	if err != nil {

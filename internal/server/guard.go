@@ -117,6 +117,9 @@ func (g *guard) serve(d door, next http.Handler, w http.ResponseWriter, r *http.
 	next.ServeHTTP(answered, r)
 }
 
+// errNoDatabase does not tell a stranger where the database is.
+var errNoDatabase = refuse(http.StatusServiceUnavailable, "the server cannot reach its database, so nothing was done; see its log")
+
 func tooLarge(limit int64) error {
 	return refuse(http.StatusRequestEntityTooLarge, "the request is larger than the %d KiB that this route takes; send less", limit>>10)
 }
@@ -149,8 +152,7 @@ func (g *guard) identify(r *http.Request, need api.Role, source netip.Prefix) (c
 		g.forget(hash, err != nil)
 		return c, refuse(http.StatusUnauthorized, "the server does not accept this token; %s", remedy)
 	case err != nil:
-		// A stranger is not told where the database is.
-		return c, refuse(http.StatusServiceUnavailable, "the server cannot reach its database, so nothing was done; see its log")
+		return c, errNoDatabase
 	case !c.Expires.IsZero() && time.Now().After(c.Expires):
 		g.forget(hash, true)
 		return c, refuse(http.StatusUnauthorized, "the token %s expired at %s; %s", c.Name, c.Expires.Format(time.RFC3339), remedy)

@@ -124,7 +124,7 @@ func collectDevices(out chan<- prometheus.Metric, st *state) {
 	}{
 		{"online", "Whether the agent is connected.", prometheus.GaugeValue, func(_ string, d rollout.Device, _ api.Report) float64 { return truth(d.Online) }},
 		{"skipped", "Whether the guarantee is waived for the device.", prometheus.GaugeValue, func(_ string, d rollout.Device, _ api.Report) float64 { return truth(d.Skipped) }},
-		{"paused", "Whether the device has stopped filtering.", prometheus.GaugeValue, func(_ string, _ rollout.Device, r api.Report) float64 { return truth(r.Pause != nil) }},
+		{"paused", "Whether the device has stopped filtering.", prometheus.GaugeValue, func(_ string, d rollout.Device, _ api.Report) float64 { return truth(d.Paused) }},
 		{"failed", "Whether the device is not taking its program.", prometheus.GaugeValue, func(name string, _ rollout.Device, _ api.Report) float64 { return truth(st.failure(name) != "") }},
 		{"lag_seconds", "How long the device has had a program to confirm.", prometheus.GaugeValue, func(name string, _ rollout.Device, _ api.Report) float64 { return age(st.waits[name].behind) }},
 		{"apply_seconds", "How long the device took over its last program.", prometheus.GaugeValue, func(_ string, _ rollout.Device, r api.Report) float64 { return r.ApplyTime.Seconds() }},

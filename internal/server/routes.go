@@ -25,6 +25,7 @@ func (s *server) routes() *router {
 	a := humago.New(routes, openAPI())
 	s.tokenRoutes(a)
 	s.workloadRoutes(a)
+	s.deviceRoutes(a)
 	s.blockRoutes(a)
 	s.activityRoutes(a)
 	route(a, "POST /v1/plan", "Show what a policy would change", func(ctx context.Context, in *body[api.Proposal]) (api.Plan, error) {
@@ -53,13 +54,6 @@ func (s *server) routes() *router {
 	})
 	route(a, "POST /v1/explain", "Say what devices do with a flow now", func(_ context.Context, in *body[api.Inquiry]) (api.Answers, error) {
 		return s.explain(in.Body)
-	})
-	route(a, "POST /v1/devices/{name}/enroll", "Make a join token", func(ctx context.Context, in *struct {
-		Name string `path:"name" pattern:"^[A-Za-z0-9][A-Za-z0-9_.-]*$"`
-		Body api.Invitation
-	},
-	) (api.Token, error) {
-		return s.invite(ctx, in.Name, in.Body)
 	})
 	route(a, "POST /v1/devices/{name}/skip", "Stop waiting for a device", func(ctx context.Context, in *named) (api.Status, error) { return s.skip(ctx, in.Name) })
 	route(a, "GET /v1/groups", "List the groups", func(context.Context, *struct{}) (api.Groups, error) { return s.listGroups(), nil })

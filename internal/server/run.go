@@ -58,6 +58,7 @@ func Run(ctx context.Context, c Config) (err error) {
 		return fmt.Errorf("%w; choose another address with --listen", err)
 	}
 	defer func() { _ = listener.Close() }()
+	c.Sources.Fleet = true
 	r := &replica{log: c.Log, sources: resolve.New(c.Sources), scratch: filepath.Join(c.Dir, "scratch"), started: make(chan struct{})}
 	if r.self, err = findSelf(ctx, listener.Addr(), c.Advertise, c.Peer); err != nil {
 		return err

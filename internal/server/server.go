@@ -11,6 +11,7 @@ import (
 	"log/slog"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"sluice/internal/live"
 	"sluice/internal/pki"
@@ -67,7 +68,7 @@ func (s *server) load(ctx context.Context, sources *resolve.Resolver) error {
 	if err != nil {
 		return err
 	}
-	st := &state{fleet: fleet, contacts: map[string]contact{}, superseded: make(chan struct{})}
+	st := &state{fleet: fleet, contacts: map[string]contact{}, began: time.Now().UTC(), superseded: make(chan struct{})}
 	if st.ledger, err = readLedger(ctx, s.store); err != nil {
 		return err
 	}
@@ -80,7 +81,7 @@ func (s *server) load(ctx context.Context, sources *resolve.Resolver) error {
 	}
 	_, err = s.commit(ctx, func(d *draft) error {
 		d.revision, d.advance = revision, true
-		d.fleet.Revise(fleet.Revision, goals(revision), nil)
+		d.fleet.Revise(fleet.Revision, goals(revision, d.fleet), nil)
 		return nil
 	})
 	return err
@@ -92,5 +93,6 @@ func (s *server) run(ctx context.Context) {
 	work.Go(func() { s.groups.Run(ctx) })
 	work.Go(func() { s.takeEvents(ctx) })
 	work.Go(func() { s.terraform.Run(ctx) })
+	work.Go(func() { s.retireSilent(ctx) })
 	work.Wait()
 }

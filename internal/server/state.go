@@ -15,7 +15,6 @@ import (
 	"sluice/internal/compile"
 	"sluice/internal/flowset"
 	"sluice/internal/live"
-	"sluice/internal/policy"
 	"sluice/internal/rollout"
 	"sluice/internal/store"
 )
@@ -27,6 +26,8 @@ type state struct {
 	fleet    *rollout.Fleet
 	contacts map[string]contact
 	ledger   ledger
+	// began is when the term did.
+	began time.Time
 
 	// unsettled is when the fleet ceased to be converged, or zero while it is. Like waits, it counts from this term's start at most.
 	unsettled time.Time
@@ -64,7 +65,7 @@ type draft struct {
 	ledger   ledger
 	// advance asks for holds to be recomputed and programs to be handed out.
 	advance bool
-	// groups, if not nil, are the new revision's live groups.
+	// groups, if not nil, are the live groups that are new or have changed.
 	groups map[string]live.Group
 	// events go into the history, and writes do the rest of the storing.
 	events []api.Event
@@ -86,6 +87,7 @@ func (s *server) commit(ctx context.Context, change func(*draft) error) (transit
 	if err := change(d); err != nil {
 		return transition{}, err
 	}
+	d.regroup(before, s.groups.Groups().ByName)
 	if d.advance {
 		if s.planner == nil {
 			s.planner = rollout.NewPlanner(flowset.DefaultBudget)
@@ -104,7 +106,7 @@ func (s *server) commit(ctx context.Context, change func(*draft) error) (transit
 		}
 		return transition{}, fmt.Errorf("the change could not be stored, and was not made: %w", err)
 	}
-	after := &state{revision: d.revision, fleet: d.fleet, contacts: d.contacts, ledger: d.ledger, superseded: make(chan struct{})}
+	after := &state{revision: d.revision, fleet: d.fleet, contacts: d.contacts, ledger: d.ledger, began: before.began, superseded: make(chan struct{})}
 	after.noteSteps(before)
 	after.noteWaits(before, start)
 	s.current.Store(after)
@@ -260,18 +262,10 @@ func (s *server) takeEvents(ctx context.Context) {
 	}
 }
 
-// policyDevice returns what the newest revision says of a device, or nil.
-func (st *state) policyDevice(name string) *policy.Device {
-	if st.revision == nil {
-		return nil
-	}
-	return st.revision.Policy.Devices[name]
-}
-
 // compiled returns a device's program in the newest revision, or nil.
 func (st *state) compiled(name string) *compile.Compiled {
-	if st.revision == nil {
-		return nil
+	if d := match(st.revision, name); d != nil {
+		return st.revision.Devices[d.Name]
 	}
-	return st.revision.Devices[name]
+	return nil
 }

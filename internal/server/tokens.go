@@ -19,6 +19,8 @@ import (
 const (
 	// adminName is the name of the token in admin.json.
 	adminName = "admin"
+	// serverName is the author of what the server does by itself.
+	serverName = "server"
 	// joinPrefix starts the name by which a join token is listed and revoked.
 	joinPrefix = "join-"
 )
@@ -77,8 +79,8 @@ func (s *server) createToken(ctx context.Context, request api.TokenRequest) (api
 	if !tokenName.MatchString(name) {
 		return api.NewToken{}, refuse(http.StatusUnprocessableEntity, "%q cannot name a token; use letters, digits and . _ @ + -", name)
 	}
-	if name == adminName || strings.HasPrefix(name, adminName+"@") || strings.HasPrefix(name, joinPrefix) {
-		return api.NewToken{}, refuse(http.StatusUnprocessableEntity, "names like %s are kept for the server's own tokens; choose another", name)
+	if name == adminName || name == serverName || strings.HasPrefix(name, adminName+"@") || strings.HasPrefix(name, joinPrefix) {
+		return api.NewToken{}, refuse(http.StatusUnprocessableEntity, "names like %s are kept for the server's own use; choose another", name)
 	}
 	secret := pki.NewSecret()
 	c := store.Credential{Hash: pki.Hash(secret), Name: name, Role: request.Role, Created: time.Now().UTC().Truncate(time.Millisecond)}

@@ -21,6 +21,7 @@ type device struct {
 	Enrolled  bool        `json:"enrolled"`
 	Skipped   bool        `json:"skipped"`
 	Ahead     bool        `json:"ahead"`
+	Paused    bool        `json:"paused,omitempty"`
 }
 
 type handout struct {
@@ -31,7 +32,7 @@ type handout struct {
 }
 
 func encodeDevice(d rollout.Device) string {
-	stored := device{Serial: d.Serial, Confirmed: d.Confirmed, Reported: d.Reported, Enrolled: d.Enrolled, Skipped: d.Skipped, Ahead: d.Ahead}
+	stored := device{Serial: d.Serial, Confirmed: d.Confirmed, Reported: d.Reported, Enrolled: d.Enrolled, Skipped: d.Skipped, Ahead: d.Ahead, Paused: d.Paused}
 	if d.Next != nil {
 		stored.Next = d.Next.Hash()
 	}
@@ -44,7 +45,7 @@ func encodeDevice(d rollout.Device) string {
 // unchanged spares most devices being encoded. It may say no for devices that would be stored alike.
 func unchanged(a, b rollout.Device) bool {
 	return a.Next == b.Next && slices.Equal(a.Handed, b.Handed) && a.Serial == b.Serial && a.Confirmed == b.Confirmed &&
-		a.Reported.Equal(b.Reported) && a.Enrolled == b.Enrolled && a.Skipped == b.Skipped && a.Ahead == b.Ahead
+		a.Reported.Equal(b.Reported) && a.Enrolled == b.Enrolled && a.Skipped == b.Skipped && a.Ahead == b.Ahead && a.Paused == b.Paused
 }
 
 // PutFleet stores the difference between the fleet as it is stored and as it is now.
@@ -100,7 +101,7 @@ func (s *Store) Fleet(ctx context.Context) (*rollout.Fleet, error) {
 		}
 		d := rollout.Device{
 			Next: programs[stored.Next], Serial: stored.Serial, Confirmed: stored.Confirmed, Reported: stored.Reported,
-			Enrolled: stored.Enrolled, Skipped: stored.Skipped, Ahead: stored.Ahead,
+			Enrolled: stored.Enrolled, Skipped: stored.Skipped, Ahead: stored.Ahead, Paused: stored.Paused,
 		}
 		for _, h := range stored.Handed {
 			if programs[h.Program] == nil {
