@@ -1,0 +1,67 @@
+package server
+
+import (
+	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"sluice/internal/addrset"
+	"sluice/internal/api"
+	"sluice/internal/resolve"
+)
+
+func TestRestoredServerTakesNothingBack(t *testing.T) {
+	t.Parallel()
+	feeds := t.TempDir()
+	list, backup := filepath.Join(feeds, "bad.txt"), filepath.Join(feeds, "backup")
+	policy := strings.Replace(twoHosts, "groups:\n", "groups:\n  bad: {type: feed, members: bad.txt}\n", 1) + `  - {action: drop, source: "net:+bad", dest: fw, priority: -1}` + "\n"
+	must(0, os.WriteFile(list, []byte("203.0.113.1\n"), 0o600))
+	r := start(t, Config{Sources: resolve.Config{FeedDir: feeds}})
+	r.apply(policy)
+	db := r.connect(r.enrol("db"))
+	r.connect(r.enrol("web-main")).hangUp()
+	db.hangUp()
+	r.until("both are offline", func() bool {
+		return !slices.ContainsFunc(get[api.Status](r, "/v1/status").Devices, func(d api.DeviceStatus) bool { return d.Online })
+	})
+	do[api.BlockList](r, "POST /v1/block", api.BlockRequest{Addresses: []string{"203.0.113.50"}})
+	must(0, os.WriteFile(backup, r.text(http.MethodPost, api.BackupRoute), 0o600))
+
+	// After the backup, the device gets another block and newer members.
+	do[api.BlockList](r, "POST /v1/block", api.BlockRequest{Addresses: []string{"203.0.113.60"}, For: time.Hour})
+	sets, _ := follow[api.SetUpdates](r, db.credential, api.SetsRoute, api.Holdings{})
+	held := api.Holdings{Blocks: next(t, sets, nil).Blocks.Entries, Checksums: map[string]string{"bad": addrset.MustParse("203.0.113.1", "203.0.113.3").Checksum()}}
+	r.stop()
+	must(0, os.Remove(list))
+
+	restored := start(t, Config{Restore: backup, Sources: resolve.Config{FeedDir: feeds}})
+	if st := must(try[api.Status](restored, r.admin.Token, "GET /v1/status", 0)); restored.admin.CA != r.admin.CA || st.Revision != 1 || len(st.WaitingFor) != 2 {
+		t.Errorf("the server takes the backup's word for what devices run, or has lost its authority: %+v", st)
+	}
+	r = restored
+	follow[api.Handout](r, db.credential, api.ProgramsRoute, db.report)
+	sets, _ = follow[api.SetUpdates](r, db.credential, api.SetsRoute, held)
+	if blocks := next(t, sets, nil).Blocks.Entries; len(blocks) != 2 || !blocks[1].Until.Equal(held.Blocks[1].Until) {
+		t.Errorf("the device is left with the blocks %+v", blocks)
+	}
+	if blocks := get[api.BlockList](r, "/v1/blocks").Blocks; len(blocks) != 2 || !slices.Equal(blocks[1].Devices, []string{"db"}) {
+		t.Errorf("an agent had a say about other devices: %+v", blocks)
+	}
+	must(0, os.WriteFile(list, []byte("203.0.113.1\n203.0.113.3\n203.0.113.5\n"), 0o600))
+	do[api.Group](r, "POST /v1/groups/bad/refresh", api.Nothing{})
+	isBad := func(u api.SetUpdate) bool { return u.Name == "bad" }
+	if m := next(t, sets, func(m api.SetUpdates) bool { return slices.ContainsFunc(m.Groups, isBad) }); m.Groups[0].Added.Len() != 3 {
+		t.Errorf("the device was sent the backup's members: %+v", m)
+	}
+
+	// A program that the device was still taking when the server was lost has the serial of the next one here.
+	r.apply(policy + "  - {action: drop, source: lan, dest: fw}\n")
+	db.report.Serial, db.report.Program = db.report.Serial+1, "from the lost server"
+	if r.tell(db); !strings.Contains(get[api.Status](r, "/v1/status").Devices[0].Error, "never issued") {
+		t.Error("a program that the server never issued goes unnoticed")
+	}
+}
