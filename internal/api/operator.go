@@ -87,7 +87,9 @@ type Status struct {
 	Held        []Held                `json:"held"`
 	StaleGroups []Group               `json:"stale_groups"`
 	Degraded    []analyze.Degradation `json:"degraded"`
-	Devices     []DeviceStatus        `json:"devices"`
+	// Blocks counts the blocks that have not expired.
+	Blocks  int            `json:"blocks"`
+	Devices []DeviceStatus `json:"devices"`
 }
 
 // DeviceStatus is the state of one device.
@@ -111,6 +113,11 @@ type DeviceStatus struct {
 	// Degraded names the modules with an unusable setting.
 	Degraded  []string        `json:"degraded_modules"`
 	Firewalls []FoundFirewall `json:"found_firewalls"`
+	Template  string          `json:"template,omitempty"`
+	// Paused says that the device filters nothing. Pause has the times, if its agent has been heard in this term.
+	Paused bool   `json:"paused"`
+	Pause  *Pause `json:"pause,omitempty"`
+	Drift  Drift  `json:"drift,omitzero"`
 }
 
 // Progress is what happened in the newest revision's rollout after some point.
@@ -176,6 +183,7 @@ type Export struct {
 type Invitation struct {
 	TTL     time.Duration `json:"ttl" minimum:"1" doc:"In nanoseconds"`
 	Replace bool          `json:"replace,omitempty"`
+	Uses    int           `json:"uses,omitempty" minimum:"1" doc:"How many machines of a template can join; one if absent"`
 }
 
 // Token is a join token.
@@ -183,6 +191,7 @@ type Token struct {
 	Device  string    `json:"device"`
 	Token   string    `json:"token"`
 	Expires time.Time `json:"expires"`
+	Uses    int       `json:"uses"`
 }
 
 // Inquiry asks what one device, or every device that could see it, does with a flow right now.

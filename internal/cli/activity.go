@@ -51,7 +51,7 @@ func (s *session) log() *cobra.Command {
 		})
 	f := cmd.Flags()
 	f.StringVar(&device, "device", "", "only this `device`, or those with this label=value")
-	f.BoolVar(&denied, "denied", false, "leave out the packets that were accepted")
+	f.BoolVar(&denied, "denied", false, "only the packets that were denied, or that an adopted device would deny")
 	f.BoolVarP(&follow, "follow", "f", false, "go on until interrupted; with --json, print one packet on each line")
 	f.IntVarP(&lines, "lines", "n", 100, "start with the last so many")
 	return cmd
@@ -106,9 +106,13 @@ func (s *session) printLog(entries []api.LogEntry) {
 		if e.Lost > 0 {
 			why += fmt.Sprintf("; %s lost before this", plural(e.Lost, "packet"))
 		}
+		verdict := string(e.Verdict)
+		if e.WouldDrop {
+			verdict = "would-drop"
+		}
 		service := packet.Header{Proto: e.Protocol, Src: e.Source, Dst: e.Dest, DstPort: e.DestPort}.Service()
 		rows = append(rows, []string{
-			e.Time.UTC().Format("2006-01-02T15:04:05.000Z"), e.Device, string(e.Verdict),
+			e.Time.UTC().Format("2006-01-02T15:04:05.000Z"), e.Device, verdict,
 			endWords(e.SourceZones, e.Source, e.In), "->", endWords(e.DestZones, e.Dest, e.Out), service.String(), why,
 		})
 	}

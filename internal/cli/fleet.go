@@ -38,6 +38,7 @@ func deviceNotes(d api.DeviceStatus) string {
 		text    string
 	}{
 		{d.Error != "", "error: " + d.Error},
+		{d.Paused, pauseWords(d.Pause)},
 		{len(d.Degraded) > 0, "degraded: " + names(d.Degraded)},
 		{d.Skipped, "skipped"},
 		{d.Mode == api.Adopted, "adopted"},
@@ -45,6 +46,7 @@ func deviceNotes(d api.DeviceStatus) string {
 		{d.Coarse, "holds more than it must"},
 		{d.Phase == rollout.Unmanaged, "not in the policy"},
 		{d.Warning != "", d.Warning},
+		{d.Drift.Repairs > 0, fmt.Sprintf("%s of drift, the last %s: %s", plural(d.Drift.Repairs, "repair"), relative(d.Drift.Last), d.Drift.What)},
 	} {
 		if note.applies {
 			notes = append(notes, note.text)
@@ -56,6 +58,13 @@ func deviceNotes(d api.DeviceStatus) string {
 	return strings.Join(notes, "; ")
 }
 
+func pauseWords(p *api.Pause) string {
+	if p == nil || p.Until.IsZero() {
+		return "paused"
+	}
+	return "paused, resumes " + relative(p.Until)
+}
+
 func (s *session) printStatus(st api.Status, all bool) {
 	switch {
 	case st.Revision == 0:
@@ -64,6 +73,18 @@ func (s *session) printStatus(st api.Status, all bool) {
 		s.printf("Revision %d, generation %d: converged.", st.Revision, st.Generation)
 	default:
 		s.printf("Revision %d, generation %d: waiting for %s.", st.Revision, st.Generation, names(st.WaitingFor))
+	}
+	var paused []string
+	for _, d := range st.Devices {
+		if d.Paused {
+			paused = append(paused, d.Name)
+		}
+	}
+	if paused != nil {
+		s.printf("Paused, and filtering nothing: %s.", names(paused))
+	}
+	if st.Blocks > 0 {
+		s.printf(`%s in force; see "sluice blocks".`, plural(st.Blocks, "block"))
 	}
 	s.printWaived(st.Waived)
 	s.printMoves(st.Moves)
@@ -79,7 +100,7 @@ func (s *session) printStatus(st api.Status, all bool) {
 	// In a long list, trouble comes first.
 	devices := slices.Clone(st.Devices)
 	if rank := func(d api.DeviceStatus) int {
-		return slices.Index([]bool{d.Error != "", slices.Contains(st.WaitingFor, d.Name), len(d.Degraded) > 0 || d.Warning != "", deviceNotes(d) != "", !d.Online && d.Phase != rollout.Unenrolled, d.Online, true}, true)
+		return slices.Index([]bool{d.Error != "" || d.Paused, slices.Contains(st.WaitingFor, d.Name), len(d.Degraded) > 0 || d.Warning != "", deviceNotes(d) != "", !d.Online && d.Phase != rollout.Unenrolled, d.Online, true}, true)
 	}; len(devices) > maxChanges && !all {
 		ranks := map[string]int{}
 		for _, d := range devices {
@@ -159,27 +180,6 @@ func parseRevision(text string) (int, error) {
 		return 0, usage(`%q is not a revision; give a number that "sluice history" lists`, text)
 	}
 	return revision, nil
-}
-
-func (s *session) enroll() *cobra.Command {
-	var request api.Invitation
-	cmd := s.command("enroll DEVICE", "Print a token with which one machine joins the fleet, once", `ssh edge sudo sluice agent --join "$(sluice enroll edge)"`, 1, 1,
-		func(ctx context.Context, args []string) error {
-			if !policy.IsDeviceName(args[0]) {
-				return usage("%q cannot name a device; give its name as the policy has it", args[0])
-			}
-			if request.TTL <= 0 {
-				return usage("--ttl must be above zero")
-			}
-			token, err := post[api.Token](ctx, s, "/v1/devices/"+url.PathEscape(args[0])+"/enroll", request)
-			if err != nil {
-				return err
-			}
-			return report(s, token, func() { s.printf("%s", token.Token) })
-		})
-	durationVar(cmd.Flags(), &request.TTL, "ttl", 24*time.Hour, "how long the token can be used")
-	cmd.Flags().BoolVar(&request.Replace, "replace", false, "let it take the place of the machine that is enrolled under this name")
-	return cmd
 }
 
 func (s *session) rollout() *cobra.Command {

@@ -3,7 +3,13 @@ package resolve
 import (
 	"context"
 	"errors"
+	"io"
 	"log/slog"
+	"net/http"
+	"net/url"
+	"os"
+	"path/filepath"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -180,4 +186,37 @@ func TestShorterPeriodTakesEffectAtOnce(t *testing.T) {
 	p.set(serve("192.0.2.3"))
 	apply(t, k, p.URL, 10*time.Millisecond)
 	await(t, k, "g", "192.0.2.3")
+}
+
+func TestUnusedDownloadsAreDeletedOnceTheirPublisherMayBeAskedAgain(t *testing.T) {
+	c := config(t)
+	p, k := publish(t, func(w http.ResponseWriter, _ *http.Request) { _, _ = io.WriteString(w, blocks(3)) }), keep(c, nil)
+	k.resolver.downloads.limit = func(string) time.Duration { return time.Hour }
+	apply(t, k, p.URL+"/limited", 0)
+	k.resolver.downloads.limit = publisherLimit
+	apply(t, k, p.URL+"/unused", 0)
+	apply(t, k, p.URL+"/used", 0)
+	must(t, os.WriteFile(filepath.Join(c.CacheDir, "not ours"), nil, 0o600))
+	run(t, k)
+	exists := func(name string) bool {
+		u, _ := url.Parse(p.URL + "/" + name)
+		files, _ := filepath.Glob(k.resolver.downloads.path(u) + "*")
+		return files != nil
+	}
+	for deadline := time.Now().Add(time.Minute); exists("unused"); time.Sleep(time.Millisecond) {
+		if time.Now().After(deadline) {
+			t.Fatal("the unused download stays")
+		}
+	}
+	k.resolver.sweep(t.Context(), k.Groups().ByName)
+	if left, _ := os.ReadDir(c.CacheDir); !exists("used") || !exists("limited") || len(left) != 5 {
+		t.Errorf("what is left is %v", left)
+	}
+}
+
+func TestGroupOfDevicesNeedsAServer(t *testing.T) {
+	_, failed := keep(config(t), nil).Prepare(t.Context(), map[string]live.Spec{"web": {Type: live.Devices, Members: []string{"role=web"}}}, false, nil)
+	if len(failed) != 1 || !strings.Contains(failed[0].Problem, "only a server") {
+		t.Errorf("got %+v", failed)
+	}
 }

@@ -208,7 +208,7 @@ func (a *activity) read(names []string, q logQuery) (api.Log, <-chan struct{}) {
 	}
 	a.mu.Unlock()
 
-	found = slices.DeleteFunc(found, func(l logged) bool { return q.Denied && l.Verdict == packet.Accept })
+	found = slices.DeleteFunc(found, func(l logged) bool { return q.Denied && l.Verdict == packet.Accept && !l.WouldDrop })
 	slices.SortFunc(found, func(a, b logged) int { return cmp.Compare(a.cursor, b.cursor) })
 	if excess := len(found) - q.Limit; excess > 0 && q.Cursor == 0 {
 		found = found[excess:]

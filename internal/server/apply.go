@@ -90,7 +90,7 @@ func revise(fleet *rollout.Fleet, current, next *analyze.Revision) (changed bool
 	if current != nil {
 		moves = compile.Moves(current.Policy, next.Policy)
 	}
-	fleet.Revise(fleet.Revision+1, goals(next), moves)
+	fleet.Revise(fleet.Revision+1, goals(next, fleet), moves)
 	return true
 }
 
@@ -165,10 +165,12 @@ func (d *draft) retryFailed() {
 
 func (s *server) describe(t transition, next candidate) api.Plan {
 	before, after := t.before.fleet, t.after.fleet
+	// A template is as good as enrolled: its machines are where its addresses are, or there is nothing there to guard.
+	enrolled := func(name string) bool { return after.Devices[name].Enrolled || policy.IsTemplateName(name) }
 	plan := api.Plan{
 		Base: before.Revision, Revision: after.Revision, Diff: analyze.Compare(t.before.revision, t.after.revision),
 		Staged: after.Holding(), Waived: after.Waived(), Held: t.after.heldFlows(),
-		Warnings: slices.Concat(next.warnings, t.after.revision.Warnings(), analyze.Unguarded(t.before.revision, t.after.revision, func(name string) bool { return after.Devices[name].Enrolled })),
+		Warnings: slices.Concat(next.warnings, t.after.revision.Warnings(), analyze.Unguarded(t.before.revision, t.after.revision, enrolled)),
 	}
 	s.describeWorkloads(&plan, t)
 	for _, group := range plan.Groups {

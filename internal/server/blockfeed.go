@@ -12,9 +12,20 @@ import (
 	"sluice/internal/program"
 )
 
+// blocksOn returns what is shut out of a device. Its own addresses are left out, or it could not be
+// told of an unblock, and so are the server's, even from a block that is older than they are.
+func (st *state) blocksOn(name string, server addrset.Set) (entries []api.BlockedAddrs) {
+	spared := st.fleet.Devices[name].Reported.Union(server)
+	for _, b := range st.ledger.blocks() {
+		if addrs := b.Addrs.Minus(spared); !addrs.IsZero() && st.picks(b.Devices, name) {
+			entries = append(entries, api.BlockedAddrs{Addrs: addrs, Since: b.Since, Until: b.Until})
+		}
+	}
+	return entries
+}
+
 // blockFeed is the part of a set feed that keeps a device's blocks up to date.
 type blockFeed struct {
-	// server is spared even by a block from before the server had that address.
 	server addrset.Set
 	// sent is the last version sent, and the rest is what it was made from.
 	sent     string
@@ -23,19 +34,14 @@ type blockFeed struct {
 	own      addrset.Set
 }
 
-// update returns a device's blocks if they have changed. Its own addresses are left out, or it could not be told of an unblock.
+// update returns a device's blocks if they have changed.
 func (f *blockFeed) update(st *state, name string) *api.Blocks {
 	own := st.fleet.Devices[name].Reported
 	if f.sent != "" && f.changed.Equal(st.ledger.BlocksChanged) && f.revision == st.revision && f.own.Equal(own) {
 		return nil
 	}
 	f.changed, f.revision, f.own = st.ledger.BlocksChanged, st.revision, own
-	blocks, spared := &api.Blocks{Now: time.Now().UTC()}, own.Union(f.server)
-	for _, b := range st.ledger.blocks() {
-		if addrs := b.Addrs.Minus(spared); !addrs.IsZero() && st.picks(b.Devices, name) {
-			blocks.Entries = append(blocks.Entries, api.BlockedAddrs{Addrs: addrs, Since: b.Since, Until: b.Until})
-		}
-	}
+	blocks := &api.Blocks{Now: time.Now().UTC(), Entries: st.blocksOn(name, f.server)}
 	if blocks.Version = fmt.Sprintf("%d.%.8s", unixNano(f.changed), program.Digest(blocks.Entries)); blocks.Version == f.sent {
 		return nil
 	}

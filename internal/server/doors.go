@@ -36,7 +36,7 @@ var doors = map[string]door{
 	"GET /v1/policy":                  forReaders,
 	"GET /v1/groups":                  forReaders,
 	"GET /v1/groups/{name}":           forReaders,
-	"GET /v1/devices": forReaders,
+	"GET /v1/devices":                 forReaders,
 	"GET /v1/blocks":                  forReaders,
 	"GET /v1/log":                     forReaders,
 	"GET /v1/counters":                forReaders,

@@ -32,12 +32,19 @@ var admitted = map[string]string{
 	"POST /v1/plan": readers, "POST /v1/explain": readers, "POST /v1/apply": appliers,
 	"GET /v1/groups": readers, "GET /v1/groups/{name}": readers, "POST /v1/groups/{name}/refresh": appliers, "POST /v1/groups/{name}/accept": appliers,
 	"GET /v1/blocks": readers, "POST /v1/block": appliers, "POST /v1/unblock": appliers,
+	"GET /v1/settings": readers, "GET /v1/devices/{name}/modules": readers, "GET /v1/devices/{name}/adoption": readers,
 	"GET /v1/log": readers, "GET /v1/counters": readers,
 	"GET /v1/devices": readers, "POST /v1/devices/{name}/skip": appliers, "POST /v1/devices/{name}/enroll": admins, "POST /v1/devices/{name}/retire": admins,
 	"GET /v1/tokens": admins, "POST /v1/tokens": admins, "DELETE /v1/tokens/{name}": admins, "POST /v1/backup": admins,
 
 	"POST /v1/agent/join":     "join",
 	"POST /v1/agent/programs": agents, "POST /v1/agent/sets": agents, "POST /v1/agent/report": agents, "POST /v1/agent/activity": agents,
+}
+
+// The Terraform API is behind one door for reading, and one for everything else.
+var admittedByTerraform = map[string]string{
+	"GET /api/v1/zones/x": readers, "GET //api/v1/zones/x": readers,
+	"PUT /api/v1/zones/x": appliers, "POST /api/v1/rules": appliers, "DELETE //api/v1/zones/x": appliers, "PATCH /api/v1/zones/x": appliers,
 }
 
 func TestEveryRouteHasADecision(t *testing.T) {
@@ -67,9 +74,11 @@ func TestEveryRouteAgainstEveryCredential(t *testing.T) {
 	do[api.TokenInfo](r, "DELETE /v1/tokens/revoked", 0)
 	do[api.Device](r, "POST /v1/devices/web-main/retire", api.Nothing{})
 
+	routes := maps.Clone(admitted)
+	maps.Copy(routes, admittedByTerraform)
 	for kind, secret := range secrets {
 		client := r.client(secret)
-		for pattern, kinds := range admitted {
+		for pattern, kinds := range routes {
 			method, route, _ := strings.Cut(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(pattern, "nothing"), " ")
 			body := map[string]string{}
 			if route == api.JoinRoute {

@@ -7,7 +7,6 @@ import (
 
 	"sluice/internal/analyze"
 	"sluice/internal/policy"
-	"sluice/internal/rollout"
 	"sluice/internal/store"
 )
 
@@ -56,12 +55,4 @@ func putRevision(tx *store.Tx, number int, r *analyze.Revision) {
 		data, _ := json.Marshal(settingsRecord{settingsFormat, r.Stored}) // It is plain data.
 		tx.PutSettings(number, data)
 	}
-}
-
-func goals(r *analyze.Revision) map[string]rollout.Goal {
-	goals := make(map[string]rollout.Goal, len(r.Devices))
-	for name, c := range r.Devices {
-		goals[name] = rollout.Goal{Program: c.Program, Addresses: r.Policy.Devices[name].Addresses, Bounds: r.Policy.Devices[name].Bounds}
-	}
-	return goals
 }

@@ -3,13 +3,11 @@ package server
 import (
 	"context"
 	"maps"
-	"net/http"
 	"slices"
 	"time"
 
 	"sluice/internal/analyze"
 	"sluice/internal/api"
-	"sluice/internal/packet"
 	"sluice/internal/policy"
 )
 
@@ -17,7 +15,7 @@ func (s *server) status() api.Status {
 	st := s.current.Load()
 	f := st.fleet
 	status := api.Status{Revision: f.Revision, Generation: f.Generation, Converged: f.Converged(), WaitingFor: f.WaitingFor(), Waived: f.Waived(), Held: st.heldFlows()}
-	if st.revision != nil {
+	if status.Blocks = len(st.ledger.blocks()); st.revision != nil {
 		status.Degraded = analyze.Degradations(st.revision.Policy.Stored)
 	}
 	for _, m := range f.Moves {
@@ -29,10 +27,12 @@ func (s *server) status() api.Status {
 			Name: name, Phase: st.phases[name], Online: d.Online, HeldFor: f.HeldFor(name), Coarse: d.Coarse, Skipped: d.Skipped,
 			Error: st.failure(name), Warning: heard.report.Warning, LastSeen: heard.seen, Addresses: d.Addresses().Strings(),
 		}
-		device.Firewalls = heard.report.Survey.Firewalls
+		device.Firewalls, device.Paused, device.Pause, device.Drift = heard.report.Survey.Firewalls, d.Paused, heard.report.Pause, heard.report.Drift
 		if d.Target != nil {
 			declared := st.revision.Policy.Match(name)
-			device.Mode = api.ModeOf(declared)
+			if device.Mode = api.ModeOf(declared); declared.IsTemplate() {
+				device.Template = declared.Name
+			}
 			for _, w := range policy.Sorted(declared.Workloads) {
 				if w.Degraded() {
 					device.Degraded = append(device.Degraded, w.Name)
@@ -101,50 +101,4 @@ func (s *server) progress(ctx context.Context, cursor int, wait bool) api.Progre
 		case <-ctx.Done():
 		}
 	}
-}
-
-// explain answers with the holds and the live members as they are now.
-func (s *server) explain(q api.Inquiry) (answers api.Answers, err error) {
-	st := s.current.Load()
-	if st.revision == nil {
-		return answers, errNoPolicy
-	}
-	devices := policy.Sorted(st.revision.Policy.Devices)
-	if q.Device != "" {
-		d, err := findDevice(st.revision, q.Device)
-		if err != nil {
-			return answers, err
-		}
-		devices = []*policy.Device{d}
-	} else if q.From == policy.FW || q.To == policy.FW || q.In != "" || q.Out != "" {
-		return answers, refuse(http.StatusUnprocessableEntity, "fw and interfaces differ from one device to the next; name one with --device")
-	}
-
-	members := s.groups.Groups().Members()
-	for _, d := range devices {
-		now := st.fleet.Devices[d.Name]
-		e, err := st.revision.Explain(d, q.Question, analyze.Situation{Members: members, Addresses: now.Addresses(), Running: now.Next, HeldFor: st.fleet.HeldFor(d.Name)})
-		if err != nil {
-			return answers, refuse(http.StatusUnprocessableEntity, "%v", err)
-		}
-		// Unless it was named, a device is left out if the flow has no business there.
-		if _, _, local := e.Flow.LocalEnd(); q.Device == "" && !concerns(d, e, local && !now.Addresses().IsZero()) {
-			continue
-		}
-		switch {
-		case !now.Enrolled:
-			e.Caveat = "it is not enrolled, so it enforces nothing"
-		case !now.Current():
-			e.Caveat = "it has not confirmed this yet, and may be running an earlier program"
-		case d.Resolver.IsValid() && len(e.LiveGroups) > 0:
-			e.Caveat = "it resolves DNS groups itself, and may have other members than the server"
-		}
-		answers.Devices = append(answers.Devices, e)
-	}
-	return answers, nil
-}
-
-func concerns(d *policy.Device, e analyze.Explanation, atOneEnd bool) bool {
-	binds := func(iface string) bool { return iface != string(packet.AnyInterface) && len(d.Link(iface).Zones) > 0 }
-	return atOneEnd || d.Forwards() && (binds(e.Flow.In) || binds(e.Flow.Out) || e.Flow.In != e.Flow.Out)
 }

@@ -102,7 +102,9 @@ func TestMetricsFollowARollout(t *testing.T) {
 		t.Helper()
 		for _, line := range lines {
 			want, absent := strings.CutPrefix(line, "not ")
-			r.until(line, func() bool { return strings.Contains(string(r.text(http.MethodGet, "/metrics")), "\nsluice_"+want+"\n") != absent })
+			r.until(line, func() bool {
+				return strings.Contains(string(r.text(http.MethodGet, "/metrics")), "\nsluice_"+want+"\n") != absent
+			})
 		}
 	}
 	shows("issuer 1", "converged 1", "convergence_lag_seconds 0", "hold_age_seconds 0", `devices{phase="converged"} 2`, `group_stale{group="web"} 0`)
