@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"os"
+	"strings"
 	"time"
 
 	"sluice/internal/api"
@@ -71,8 +72,9 @@ func restore(ctx context.Context, into *store.Store, path, scratch string) error
 func doubt(ctx context.Context, copied *store.Store) error {
 	fleet, fleetErr := copied.Fleet(ctx)
 	groups, groupsErr := copied.Groups(ctx)
+	operators, operatorsErr := copied.Operators(ctx)
 	stored, err := readLedger(ctx, copied)
-	if err := errors.Join(fleetErr, groupsErr, err); err != nil {
+	if err := errors.Join(fleetErr, groupsErr, operatorsErr, err); err != nil {
 		return err
 	}
 	doubted, amended := fleet.Clone(), stored
@@ -89,6 +91,14 @@ func doubt(ctx context.Context, copied *store.Store) error {
 		for _, g := range groups {
 			g.Next = time.Time{}
 			tx.PutGroup(g)
+		}
+		// The token of a lost admin.json makes way for the new one's, so that copies of the file still work.
+		for _, c := range operators {
+			if isServersOwn(c.Name) && !strings.Contains(c.Name, restoredMark) {
+				tx.Revoke(c.Role, c.Name)
+				c.Name += restoredMark + amended.Restored.Format("20060102T150405")
+				tx.Grant(c)
+			}
 		}
 		amended.put(tx, stored)
 		tx.Record(api.Event{Time: amended.Restored, Author: serverName, Action: api.Restored, Revision: fleet.Revision, Generation: fleet.Generation})

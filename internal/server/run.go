@@ -138,14 +138,19 @@ func (r *replica) writeContext(ctx context.Context, dir string) error {
 	if data, err := os.ReadFile(filepath.Join(dir, contextFile)); err == nil {
 		_ = json.Unmarshal(data, &admin) // A damaged file is replaced.
 	}
-	c, err := r.store.Credential(ctx, pki.Hash(admin.Token))
-	if errors.Is(err, store.ErrNotFound) || err == nil && (c.Role != api.AdminRole || !c.Expires.IsZero()) {
-		admin.Token = pki.NewSecret()
-		c = store.Credential{Hash: pki.Hash(admin.Token), Name: adminName, Role: api.AdminRole, Created: time.Now()}
-		if r.store.Shared() {
-			c.Name += "@" + r.self.Name()
-		}
-		err = r.store.Write(ctx, func(tx *store.Tx) { tx.Grant(c) })
+	name := adminName
+	if r.store.Shared() {
+		name += "@" + r.self.Name()
+	}
+	old, err := r.store.Credential(ctx, pki.Hash(admin.Token))
+	if errors.Is(err, store.ErrNotFound) || err == nil && (!isServersOwn(old.Name) || old.Role != api.AdminRole) {
+		admin.Token, old, err = pki.NewSecret(), store.Credential{}, nil
+	}
+	if err == nil && old.Name != name {
+		err = r.store.Write(ctx, func(tx *store.Tx) {
+			tx.Revoke(api.AdminRole, old.Name)
+			tx.Grant(store.Credential{Hash: pki.Hash(admin.Token), Name: name, Role: api.AdminRole, Created: time.Now()})
+		})
 	}
 	if err != nil {
 		return err

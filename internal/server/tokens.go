@@ -19,6 +19,8 @@ import (
 const (
 	// adminName is the name of the token in admin.json.
 	adminName = "admin"
+	// restoredMark is added to that name by a restore.
+	restoredMark = "@restored-"
 	// serverName is the author of what the server does by itself.
 	serverName = "server"
 	// joinPrefix starts the name by which a join token is listed and revoked.
@@ -26,6 +28,11 @@ const (
 )
 
 var tokenName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9_.@+-]*$`)
+
+// isServersOwn reports whether a name is that of the token in some admin.json.
+func isServersOwn(name string) bool {
+	return name == adminName || strings.HasPrefix(name, adminName+"@")
+}
 
 func (s *server) tokenRoutes(a huma.API) {
 	route(a, "GET /v1/tokens", "List the tokens", func(ctx context.Context, _ *struct{}) (api.Tokens, error) { return s.listTokens(ctx) })
@@ -79,7 +86,7 @@ func (s *server) createToken(ctx context.Context, request api.TokenRequest) (api
 	if !tokenName.MatchString(name) {
 		return api.NewToken{}, refuse(http.StatusUnprocessableEntity, "%q cannot name a token; use letters, digits and . _ @ + -", name)
 	}
-	if name == adminName || name == serverName || strings.HasPrefix(name, adminName+"@") || strings.HasPrefix(name, joinPrefix) {
+	if isServersOwn(name) || name == serverName || strings.HasPrefix(name, joinPrefix) {
 		return api.NewToken{}, refuse(http.StatusUnprocessableEntity, "names like %s are kept for the server's own use; choose another", name)
 	}
 	secret := pki.NewSecret()
