@@ -71,6 +71,7 @@ func (s *session) root() *cobra.Command {
 	root := group("sluice", "A firewall for a fleet of Linux machines")
 	root.Long = "Sluice compiles one policy for every machine of a fleet, and rolls changes out so that nothing\n" +
 		"passes on the way that both the old and the new policy deny.\n\nExit status: 0 done, 1 refused or failed, 2 wrong usage."
+	root.Version = thisBuild().Version
 	root.SilenceErrors, root.SilenceUsage = true, true
 	root.PersistentFlags().BoolVar(&s.json, "json", false, "print JSON")
 	root.PersistentFlags().StringVar(&s.contextFile, "context", "", "`file` that names the server, such as its admin.json (default $SLUICE_CONTEXT)")
@@ -82,7 +83,7 @@ func (s *session) root() *cobra.Command {
 		{"The fleet:", []*cobra.Command{s.plan(), s.apply(), s.withLocalStatus(s.status()), s.history(), s.rollback(), s.export(), s.enroll(), s.devices(), s.groups(), s.settings(), s.modules(), s.adoption(), s.rollout()}},
 		{"Incidents:", []*cobra.Command{s.log(), s.counters(), s.block(), s.unblock(), s.blocks()}},
 		{"This machine:", s.machineCommands()},
-		{"Running:", []*cobra.Command{s.serve(), s.tokens(), s.backup(), s.agent(), s.demo()}},
+		{"Running:", []*cobra.Command{s.serve(), s.tokens(), s.backup(), s.agent(), s.demo(), s.version()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: g.title, Title: g.title})
 		for _, cmd := range g.commands {

@@ -109,7 +109,10 @@ func (s *server) vacancy(ctx context.Context, base, next *analyze.Revision, made
 // adoption says what a machine would close if it enforced a revision.
 func (s *server) adoption(st *state, r *analyze.Revision, machine string) (out api.Adoption, err error) {
 	d, heard := r.Policy.Match(machine), st.contacts[machine]
-	out = api.Adoption{Device: machine, Mode: api.ModeOf(d), Reported: heard.session != 0, Counted: heard.report.WouldDropTotal, Firewalls: heard.report.Survey.Firewalls}
+	out = api.Adoption{
+		Device: machine, Mode: api.ModeOf(d), Reported: heard.session != 0, Counted: heard.report.WouldDropTotal,
+		Firewalls: heard.report.Survey.Firewalls, Omitted: heard.report.Survey.Omitted,
+	}
 	now := analyze.Situation{Members: s.groups.Groups().Members(), Addresses: st.fleet.Devices[machine].Addresses()}
 	out.Adoption, err = r.Adoption(d, now, heard.report.Survey.Holders(), heard.report.WouldDrop)
 	return out, err
