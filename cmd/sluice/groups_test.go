@@ -338,7 +338,7 @@ rules:
 	changes := s.observe(s.edge)
 	for round, deadline := 1, time.Now().Add(8*time.Minute); round <= rounds; round++ {
 		publish(round)
-		if status, body := s.request(client, http.MethodPost, "/v1/groups/g/refresh", token); status != http.StatusOK {
+		if status, body := s.call(client, token, http.MethodPost, serverAddress+"/v1/groups/g/refresh", api.Nothing{}); status != http.StatusOK {
 			t.Fatalf("refreshing: %s", body)
 		}
 		for pace := time.Tick(time.Millisecond); ; <-pace {

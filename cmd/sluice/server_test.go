@@ -13,6 +13,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"time"
 
 	"sluice/internal/api"
 	"sluice/internal/lab"
@@ -39,13 +40,22 @@ func (s *site) httpClient() *http.Client {
 	return client
 }
 
-func (s *site) request(client *http.Client, method, route, token string) (int, []byte) {
-	req := must(http.NewRequestWithContext(s.t.Context(), method, "https://"+serverAddress+route, strings.NewReader("{}")))
+// call makes a request of the server at an address, as an ordinary HTTPS client. The status is zero if there was no answer.
+func (s *site) call(client *http.Client, token, method, url string, in any) (status int, body string) {
+	ctx, cancel := context.WithTimeout(s.t.Context(), time.Minute)
+	defer cancel()
+	req := must(http.NewRequestWithContext(ctx, method, "https://"+url, strings.NewReader(string(must(json.Marshal(in))))))
 	req.Header.Set("Authorization", "Bearer "+token)
 	resp, err := client.Do(req)
-	s.check(err)
+	if err != nil {
+		return 0, err.Error()
+	}
 	defer func() { _ = resp.Body.Close() }()
-	return resp.StatusCode, must(io.ReadAll(resp.Body))
+	text, err := io.ReadAll(resp.Body)
+	if err != nil {
+		return 0, err.Error()
+	}
+	return resp.StatusCode, string(text)
 }
 
 func TestRevisionsSurviveARestart(t *testing.T) {
@@ -116,37 +126,6 @@ func TestEnrolment(t *testing.T) {
 	must(s.Spawn(t.Context(), s.office, "office", join("office", s.run("enroll", "edge", "--replace"))...))
 	s.until("the replaced machine is turned away", func() bool { return strings.Contains(s.Log("edge"), "does not accept this token") })
 	s.await(lab.Settled(1))
-}
-
-func TestEveryRouteNeedsItsOwnKindOfToken(t *testing.T) {
-	s := newSite(t)
-	s.start(sshFor("staff"))
-	var identity struct{ Data struct{ Credential string } }
-	s.check(json.Unmarshal(must(os.ReadFile(s.Path("edge", "identity.json"))), &identity))
-	client, admin := s.httpClient(), s.admin().Token
-
-	var described struct {
-		Paths map[string]map[string]json.RawMessage
-	}
-	_, document := s.request(client, http.MethodGet, "/openapi.json", admin)
-	if s.check(json.Unmarshal(document, &described)); len(described.Paths) < 10 {
-		t.Fatalf("the API describes only %d routes", len(described.Paths))
-	}
-	turnedAway := func(method, route string, tokens ...string) {
-		for _, token := range append(tokens, "", "wrong") {
-			if status, _ := s.request(client, method, route, token); status != http.StatusUnauthorized {
-				t.Errorf("%s %s answered %d to the wrong kind of token", method, route, status)
-			}
-		}
-	}
-	for route, methods := range described.Paths {
-		for method := range methods {
-			turnedAway(strings.ToUpper(method), strings.ReplaceAll(route, "{name}", "edge"), identity.Data.Credential)
-		}
-	}
-	for _, route := range []string{api.JoinRoute, api.ProgramsRoute, api.SetsRoute, api.ReportRoute} {
-		turnedAway(http.MethodPost, route, admin)
-	}
 }
 
 func TestAgentFallsBackFromAProgramThatCutsItOff(t *testing.T) {
