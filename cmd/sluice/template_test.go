@@ -77,11 +77,15 @@ func TestMachinesOfATemplateComeAndGo(t *testing.T) {
 		t.Errorf("new machines did %+v on db, and took the generation from %d to %d", changes, before.Generation, after.Generation)
 	}
 
+	lap("probing")
+	s.run("block", "203.0.113.7")
+	s.until("the block is confirmed", func() bool { return len(ask[api.BlockList](s, "blocks").Blocks[0].WaitingFor) == 0 })
+	lap("a block is made, and listed as confirmed by all")
+
 	// The denial of port 1002 moves from db to the web machines, some of which hang and then die.
 	for _, n := range doomed {
 		s.agents[n.Name].Signal(syscall.SIGSTOP)
 	}
-	lap("probing")
 	s.apply(webAndDB("tcp/1001", "tcp/1001, tcp/1002"))
 	s.await(func(st api.Status) bool {
 		return st.Devices[0].Phase == "holding" && len(st.Devices[0].HeldFor) <= len(doomed) && len(st.WaitingFor) <= len(doomed)
