@@ -17,6 +17,8 @@ import (
 
 // Diff is what changes from one revision to the next.
 type Diff struct {
+	// Opens says that something may pass, or end up somewhere, that did not before. It is true when in doubt.
+	Opens bool `json:"opens"`
 	Opened []Change `json:"opened"`
 	Closed []Change `json:"closed"`
 	// Translated are permitted flows whose translation changes. Their open connections end.
@@ -119,6 +121,7 @@ func Compare(before, after *Revision) Diff {
 	if diff.Incomplete = err != nil; !diff.Incomplete {
 		diff.Opened, diff.Closed, diff.Translated = opened.sorted(), closed.sorted(), translated.sorted()
 	}
+	diff.Opens = diff.Incomplete || len(diff.Opened)+len(diff.Translated)+len(diff.Groups)+len(diff.Bridges) > 0 || slices.ContainsFunc(diff.Ports, PortChange.Opens)
 	return diff
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"sluice/internal/addrset"
 	"sluice/internal/packet"
@@ -42,6 +43,17 @@ type Explanation struct {
 	HeldFor []string `json:"held_for,omitempty"`
 	// Caveat says why the real device may be doing something else.
 	Caveat string `json:"caveat,omitempty"`
+	// Membership says of each of LiveGroups which end is in it now.
+	Membership []string `json:"membership,omitempty"`
+	// FoundFirewall says what is known of another firewall on the machine, which the flow must pass too.
+	FoundFirewall string `json:"found_firewall,omitempty"`
+	// Undecided says that such a firewall's own rules have the last word.
+	Undecided bool `json:"undecided,omitempty"`
+	// Perhaps says that the flow may well take a way that does not cross the device.
+	Perhaps bool `json:"perhaps_on_the_way,omitempty"`
+
+	// left is the header after both translations.
+	left packet.Header
 }
 
 // Translated is a translation that applies to a flow.
@@ -57,13 +69,17 @@ type Situation struct {
 	// Running is the program with its holds, and HeldFor what those wait for.
 	Running *program.Program
 	HeldFor []string
+	Blocked addrset.Set
+	Paused  bool
+	// Firewalls names the others that are active on the machine.
+	Firewalls []string
 }
 
 // Explain says what a device does with a flow.
 func (r *Revision) Explain(d *policy.Device, q Question, now Situation) (Explanation, error) {
 	x := explainer{
 		Evaluator: &Evaluator{Policy: r.Policy, Device: d, Members: now.Members, Server: r.Server},
-		question:  q, now: now, own: d.Addresses.Union(now.Addresses),
+		question:  q, now: now, own: d.Addresses.Union(now.Addresses), target: r.Devices[d.Name].Program,
 	}
 	flow, err := x.ends()
 	if err != nil {
@@ -91,6 +107,7 @@ type explainer struct {
 	question Question
 	now      Situation
 	own      addrset.Set
+	target *program.Program
 }
 
 // ends reads the question's addresses, and fills in the interfaces.
@@ -188,14 +205,26 @@ func (x explainer) explain(arriving packet.Flow) Explanation {
 	if f.IsICMPError() {
 		verdict = Decision{Action: packet.Pass, Reason: "built in: an ICMP error passes if it is about a permitted connection"}
 	}
-	if verdict.Action.Refuses() {
-		snat = Decision{}
+	switch {
+	case x.now.Paused:
+		verdict = Decision{Action: packet.Pass, Reason: fmt.Sprintf("the machine is paused, and filters nothing; otherwise it would %s the flow (%s)", verdict.Action, verdict.why())}
+	case x.now.Blocked.Contains(f.Src) || x.now.Blocked.Contains(f.Dst):
+		blocked := map[bool]netip.Addr{true: f.Src, false: f.Dst}[x.now.Blocked.Contains(f.Src)]
+		verdict = Decision{Action: packet.Deny, Reason: fmt.Sprintf(`%s is blocked; see "sluice blocks"`, blocked)}
+	case verdict.Action.Refuses():
+		snat = Decision{Action: packet.Pass}
 	}
 
 	out := Explanation{
 		Verdict: verdict.Action.Verb, Device: x.Device.Name, Origin: verdict.Origin, Reason: verdict.why(), Flow: f,
 		SourceZones: x.zoneNames(f.In, f.Src), DestZones: x.zoneNames(f.Out, f.Dst),
 		LiveGroups: slices.Compact(slices.Sorted(slices.Values(slices.Concat(dnat.Groups, verdict.Groups, snat.Groups)))),
+	}
+	out.left = snat.Action.Rewrite(f.Header, x.egressAddress(f))
+	for _, group := range out.LiveGroups {
+		if x.Members != nil {
+			out.Membership = append(out.Membership, membership(group, x.Members[group], f.Header))
+		}
 	}
 	if verdict.Limit != nil {
 		out.Limit = verdict.Limit.String()
@@ -205,13 +234,48 @@ func (x explainer) explain(arriving packet.Flow) Explanation {
 			out.Translations = append(out.Translations, Translated{*d.Origin, d.Action.String()})
 		}
 	}
-	if x.now.Running != nil && !verdict.Action.Refuses() {
+	if x.now.Running != nil && !verdict.Action.Refuses() && !x.now.Paused {
 		if p := program.NewJudge(x.now.Running, x.Members).Follow(arriving, x.afterDNAT); p.Held {
 			out.Verdict, out.HeldFor = p.Verdict.Verb, x.now.HeldFor
 			out.Reason = "held by the rollout; once that is over, accepted by " + out.Reason
 		}
 	}
+	if x.now.Firewalls != nil && out.Verdict == packet.Accept {
+		x.askFound(&out)
+	}
 	return out
+}
+
+func membership(group string, members addrset.Set, h packet.Header) string {
+	for _, a := range []netip.Addr{h.Src, h.Dst} {
+		if members.Contains(a) {
+			return fmt.Sprintf("%s is in %s", a, group)
+		}
+	}
+	return "neither address is in " + group
+}
+
+// askFound adds what Sluice has opened for the flow in the machine's other firewalls. It cannot read their own rules.
+func (x explainer) askFound(out *Explanation) {
+	opening := func(p *program.Program) (string, bool) {
+		for _, o := range p.Workloads.Openings {
+			if out.Flow.Out == "" && packet.AnyContains(o.Boxes(), out.Flow.Header) {
+				return o.Module, true
+			}
+		}
+		return "", false
+	}
+	found := strings.Join(x.now.Firewalls, " and ")
+	name, wanted := opening(x.target)
+	switch _, given := opening(cmp.Or(x.now.Running, x.target)); {
+	case given:
+		out.FoundFirewall = fmt.Sprintf("%s is active, and has an opening for it from module %s", found, name)
+	case wanted:
+		out.FoundFirewall, out.HeldFor = fmt.Sprintf("%s is active, and the rollout still holds the opening of module %s back from it", found, name), x.now.HeldFor
+		out.Undecided = true
+	default:
+		out.FoundFirewall, out.Undecided = found+" is active, and its own rules decide: Sluice opens nothing there for this flow", true
+	}
 }
 
 func (x explainer) zoneNames(iface string, a netip.Addr) (names []string) {

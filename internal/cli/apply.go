@@ -12,27 +12,33 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"sluice/internal/analyze"
 	"sluice/internal/api"
 	"sluice/internal/rollout"
 )
 
 func (s *session) plan() *cobra.Command {
-	return s.command("plan POLICY", "Show what a policy would change in the fleet, and in which phases", "sluice plan policy.yaml", 1, 1,
+	var r review
+	cmd := s.command("plan POLICY", "Show what a policy would change in the fleet, and in which phases",
+		"sluice plan policy.yaml\n  sluice plan policy.yaml --format markdown --exit-code > comment.md", 1, 1,
 		func(ctx context.Context, args []string) error {
-			files, err := s.readPolicy(args[0])
-			if err != nil {
-				return err
-			}
-			return s.showPlan(ctx, api.Proposal{Files: files})
+			return s.showPlan(ctx, r, func() (p api.Proposal, err error) {
+				p.Files, err = s.readPolicy(args[0])
+				return p, err
+			})
 		})
+	r.flags(cmd)
+	return cmd
 }
 
-func (s *session) showPlan(ctx context.Context, p api.Proposal) error {
-	plan, err := post[api.Plan](ctx, s, "/v1/plan", p)
-	if err != nil {
-		return err
-	}
-	return report(s, plan, func() { s.printPlan(plan) })
+func (s *session) showPlan(ctx context.Context, r review, propose func() (api.Proposal, error)) error {
+	return reviewed(s, r, func() (api.Plan, error) {
+		p, err := propose()
+		if err != nil {
+			return api.Plan{}, err
+		}
+		return post[api.Plan](ctx, s, "/v1/plan", p)
+	}, func(p api.Plan) analyze.Diff { return p.Diff }, s.printPlan)
 }
 
 // submission is what apply and rollback have in common.
@@ -199,7 +205,7 @@ func (s *session) follow(ctx context.Context, revision int, timeout time.Duratio
 			s.printf("  waiting for %s", waiting)
 		}
 	}
-	s.printf("Converged at revision %d, generation %d.", last.Revision, last.Generation)
+	s.paint(good, "Converged at revision %d, generation %d.", last.Revision, last.Generation)
 	return last, nil
 }
 

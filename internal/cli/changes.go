@@ -25,13 +25,14 @@ func (s *session) printDiff(d analyze.Diff) {
 	s.printMoves(d.Moves)
 	for _, kind := range []struct {
 		title, mark string
+		tone tone
 		changes     []analyze.Change
-	}{{"Opens", "+", d.Opened}, {"Closes", "-", d.Closed}, {"Translates differently", "~", d.Translated}} {
+	}{{"Opens", "+", good, d.Opened}, {"Closes", "-", bad, d.Closed}, {"Translates differently", "~", notable, d.Translated}} {
 		if len(kind.changes) > 0 {
-			s.printf("%s:", kind.title)
+			s.paint(heading, "%s:", kind.title)
 		}
 		for _, c := range kind.changes[:min(len(kind.changes), maxChanges)] {
-			s.printf("  %s %s", kind.mark, flowWords(c))
+			s.paint(kind.tone, "  %s %s", kind.mark, flowWords(c))
 			if kind.mark == "~" {
 				s.printf("      was %s, is %s", c.Before, c.After)
 			}
@@ -69,10 +70,10 @@ func (s *session) printRest(total int) {
 
 func (s *session) printHeld(held []api.Held) {
 	if len(held) > 0 {
-		s.printf("Held:")
+		s.paint(heading, "Held:")
 	}
 	for _, h := range held[:min(len(held), maxChanges)] {
-		s.printf("  = %s", flowWords(h.Change))
+		s.paint(notable, "  = %s", flowWords(h.Change))
 		s.printf("      on %s, waiting for %s", names(h.Devices), names(h.WaitingFor))
 	}
 	s.printRest(len(held))
@@ -118,6 +119,6 @@ func (s *session) printPlan(p api.Plan) {
 
 func (s *session) printWaived(devices []string) {
 	if len(devices) > 0 {
-		s.printf("The guarantee is waived for flows that cross %s, skipped until next connected.", names(devices))
+		s.paint(notable, "The guarantee is waived for flows that cross %s, skipped until next connected.", names(devices))
 	}
 }

@@ -24,29 +24,33 @@ func (s *session) check() *cobra.Command {
 				Warnings policy.Problems `json:"warnings"`
 				Devices  int             `json:"devices"`
 				Tests    int             `json:"tests"`
-			}{true, nil, r.Warnings(), len(r.Devices), len(r.Policy.Tests)}
+			}{true, nil, while(s, "Looking for rules that do nothing", r.Warnings), len(r.Devices), len(r.Policy.Tests)}
 			return report(s, out, func() {
 				s.warn(out.Warnings)
-				s.printf("ok: %s, %s, %s, %s passed, %s", plural(len(r.Policy.Zones), "zone"), plural(out.Devices, "device"),
+				s.paint(good, "ok: %s, %s, %s, %s passed, %s", plural(len(r.Policy.Zones), "zone"), plural(out.Devices, "device"),
 					plural(len(r.Policy.Rules), "rule"), plural(out.Tests, "test"), plural(len(out.Warnings), "warning"))
 			})
 		})
 }
 
 func (s *session) diff() *cobra.Command {
-	return s.command("diff OLD NEW", "Show the flows that open and close between two policies", "sluice export | sluice diff - policy.yaml", 2, 2,
+	var r review
+	cmd := s.command("diff OLD NEW", "Show the flows that open and close between two policies", "sluice export | sluice diff - policy.yaml", 2, 2,
 		func(_ context.Context, args []string) error {
-			before, err := s.load(args[0])
-			if err != nil {
-				return err
-			}
-			after, err := s.load(args[1])
-			if err != nil {
-				return err
-			}
-			diff := analyze.Compare(before, after)
-			return report(s, diff, func() { s.printDiff(diff) })
+			return reviewed(s, r, func() (analyze.Diff, error) {
+				before, err := s.load(args[0])
+				if err != nil {
+					return analyze.Diff{}, err
+				}
+				after, err := s.load(args[1])
+				if err != nil {
+					return analyze.Diff{}, err
+				}
+				return while(s, "Comparing", func() analyze.Diff { return analyze.Compare(before, after) }), nil
+			}, func(d analyze.Diff) analyze.Diff { return d }, s.printDiff)
 		})
+	r.flags(cmd)
+	return cmd
 }
 
 func (s *session) render() *cobra.Command {

@@ -11,13 +11,14 @@ import (
 
 	"sluice/internal/analyze"
 	"sluice/internal/api"
+	"sluice/internal/packet"
 )
 
 func (s *session) explain() *cobra.Command {
 	var q api.Inquiry
 	var live bool
 	cmd := s.command("explain {POLICY --device D | --live} --from ADDR --to ADDR --service S", "Say what a device does with a flow, and which line decides",
-		"sluice explain policy.yaml --device edge --from 10.1.0.5 --to 10.4.0.10 --service tcp/22", 0, 1,
+		"sluice explain policy.yaml --device edge --from 10.1.0.5 --to 10.4.0.10 --service tcp/22\n  sluice explain --live --from 203.0.113.7 --to 198.51.100.1 --service https", 0, 1,
 		func(ctx context.Context, args []string) error {
 			if live == (len(args) == 1) {
 				return usage("name a policy, or use --live to ask the server, but not both")
@@ -37,7 +38,7 @@ func (s *session) explain() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return report(s, e, func() { s.printExplanation(e, "taken as empty") })
+			return report(s, e, func() { s.printExplanation(e) })
 		})
 	f := cmd.Flags()
 	f.BoolVar(&live, "live", false, "ask the server, with holds and live members as they are now")
@@ -62,17 +63,27 @@ func (s *session) explainLive(ctx context.Context, q api.Inquiry) error {
 			s.printf("No device is known to see this flow. Name one with --device.")
 		}
 		for _, e := range answers.Devices {
-			s.printExplanation(e, "with their members as they are now")
+			s.printExplanation(e)
+		}
+		if len(answers.Devices) > 1 {
+			s.paint(verdictTone(answers.Verdict), "%s", answers.Summary)
 		}
 	})
 }
 
-func (s *session) printExplanation(e analyze.Explanation, groupsAre string) {
+func verdictTone(v packet.Verb) tone {
+	if v == packet.Accept {
+		return good
+	}
+	return bad
+}
+
+func (s *session) printExplanation(e analyze.Explanation) {
 	reason := e.Reason
 	if e.Origin != nil && e.Comment != "" {
 		reason += " (" + oneLine(e.Comment) + ")"
 	}
-	s.printf("%s on %s: %s", e.Verdict, e.Device, reason)
+	s.paint(verdictTone(e.Verdict), "%s on %s: %s", e.Verdict, e.Device, reason)
 
 	end := func(zones []string, iface string) string {
 		text := cmp.Or(strings.Join(zones, " and "), "no zone")
@@ -93,9 +104,15 @@ func (s *session) printExplanation(e analyze.Explanation, groupsAre string) {
 		detail("nat", fmt.Sprintf("%s, by the entry at %s", t.Action, t.Short()))
 	}
 	detail("limit", e.Limit)
-	if len(e.LiveGroups) > 0 {
-		detail("groups", fmt.Sprintf("the answer depends on %s, %s", names(e.LiveGroups), groupsAre))
+	if e.Membership != nil {
+		detail("groups", "as of now, "+names(e.Membership))
+	} else if len(e.LiveGroups) > 0 {
+		detail("groups", fmt.Sprintf("the answer depends on %s, taken as empty", names(e.LiveGroups)))
 	}
+	detail("found", e.FoundFirewall)
 	detail("held for", names(e.HeldFor))
 	detail("but", e.Caveat)
+	if e.Perhaps {
+		detail("but", "the flow may well take a way that does not cross it")
+	}
 }

@@ -90,6 +90,7 @@ func (s *session) load(path string) (*analyze.Revision, error) {
 	if err != nil {
 		return nil, err
 	}
+	defer s.working("Compiling")()
 	return analyze.Load(files, nil)
 }
 
@@ -99,6 +100,7 @@ func (s *session) checked(path string) (*analyze.Revision, error) {
 	if err != nil {
 		return nil, err
 	}
+	defer s.working("Checking")()
 	return analyze.Check(files, nil)
 }
 
@@ -150,6 +152,7 @@ func call[Out, In any](ctx context.Context, s *session, method, route string, in
 		return out, err
 	}
 	defer client.Close()
+	defer s.working("Waiting for the server")()
 	return api.Call[Out](ctx, client, method, route, in)
 }
 

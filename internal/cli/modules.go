@@ -98,7 +98,7 @@ func (s *session) printModules(modules api.Modules) {
 
 func (s *session) printPorts(changes []analyze.PortChange) {
 	if len(changes) > 0 {
-		s.printf("Ports of modules:")
+		s.paint(heading, "Ports of modules:")
 	}
 	words := func(e *analyze.Exposure) string {
 		if e.Publish == "" {
@@ -109,11 +109,11 @@ func (s *session) printPorts(changes []analyze.PortChange) {
 	for _, c := range changes[:min(len(changes), maxChanges)] {
 		switch where := c.Module + " on " + names(c.Devices); {
 		case c.Before == nil:
-			s.printf("  + %s: %s", where, words(c.After))
+			s.paint(good, "  + %s: %s", where, words(c.After))
 		case c.After == nil:
-			s.printf("  - %s: %s", where, words(c.Before))
+			s.paint(bad, "  - %s: %s", where, words(c.Before))
 		default:
-			s.printf("  ~ %s: %s, was %s", where, words(c.After), words(c.Before))
+			s.paint(notable, "  ~ %s: %s, was %s", where, words(c.After), words(c.Before))
 		}
 	}
 	s.printRest(len(changes))

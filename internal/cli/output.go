@@ -32,17 +32,13 @@ func printable(text string) string {
 // oneLine keeps such text from passing for lines or columns of ours, too.
 func oneLine(text string) string { return strings.Join(strings.Fields(text), " ") }
 
-func line(w io.Writer, format string, args ...any) {
-	_, _ = io.WriteString(w, printable(fmt.Sprintf(format, args...))+"\n") // A closed pipe ends the process by itself.
-}
-
 // printf writes a line of the report, and notef one beside it.
-func (s *session) printf(format string, args ...any) { line(s.stdout, format, args...) }
-func (s *session) notef(format string, args ...any)  { line(s.stderr, format, args...) }
+func (s *session) printf(format string, args ...any) { plain.line(s.stdout, format, args...) }
+func (s *session) notef(format string, args ...any)  { plain.line(s.stderr, format, args...) }
 
 func (s *session) warn(warnings policy.Problems) {
 	for _, w := range warnings {
-		s.notef("%s: warning: %s; %s", w.Pos, w.Message, w.Remedy)
+		notable.line(s.stderr, "%s: warning: %s; %s", w.Pos, w.Message, w.Remedy)
 	}
 }
 
@@ -57,8 +53,10 @@ func (s *session) table(rows [][]string) {
 		_, _ = io.WriteString(w, "\n")
 	}
 	_ = w.Flush()
+	t := heading
 	for row := range strings.Lines(text.String()) {
-		s.printf("%s", strings.TrimRight(row, " \n"))
+		s.paint(t, "%s", strings.TrimRight(row, " \n"))
+		t = plain
 	}
 }
 
@@ -68,8 +66,12 @@ func report[T any](s *session, v T, text func()) error {
 		text()
 		return nil
 	}
-	s.reported = true
 	fillLists(reflect.ValueOf(&v))
+	return s.printJSON(v)
+}
+
+func (s *session) printJSON(v any) error {
+	s.reported = true
 	encoder := json.NewEncoder(s.stdout)
 	encoder.SetIndent("", "  ")
 	encoder.SetEscapeHTML(false)

@@ -32,7 +32,7 @@ func (s *session) settingsCommand(use, short, example string, least int, complet
 			return err
 		}
 		if dryRun {
-			return s.showPlan(ctx, sub.Proposal)
+			return s.showPlan(ctx, review{format: "text"}, func() (api.Proposal, error) { return sub.Proposal, nil })
 		}
 		sub.yes = sub.yes || !s.onTerminal() // The command line says all that it does.
 		return s.submit(ctx, sub)
@@ -113,7 +113,7 @@ func (s *session) printSettings(settings []policy.Setting) {
 
 func (s *session) printDegraded(degraded []analyze.Degradation) {
 	for _, d := range degraded[:min(len(degraded), maxChanges)] {
-		s.printf("Degraded: %s is unusable: %s.", &d.Setting, oneLine(d.Problem))
+		s.paint(bad, "Degraded: %s is unusable: %s.", &d.Setting, oneLine(d.Problem))
 		s.printf("  The module gains no opening there until it is mended: %s", d.Mend)
 	}
 	s.printRest(len(degraded))

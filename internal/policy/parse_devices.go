@@ -61,6 +61,9 @@ func readAddresses(d *Device, n node) {
 
 var defaultBridges = []packet.Pattern{"docker0", "podman*", "br-*"}
 
+// IsDefaultBridge reports whether an interface has a name that container runtimes give their bridges.
+func IsDefaultBridge(name string) bool { return (&Device{Bridges: defaultBridges}).IsBridge(name) }
+
 func readBridges(d *Device, n node, listsTransit bool) {
 	if !n.present() {
 		// The transit that a router or a host has by default was not asked for, and so takes nothing away.
