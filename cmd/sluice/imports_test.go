@@ -10,7 +10,7 @@ import (
 func importsOf(name string) []string { return must(build.ImportDir("../../internal/"+name, 0)).Imports }
 
 func TestTheCoreDoesNoIO(t *testing.T) {
-	pure := []string{"addrset", "analyze", "compile", "flowset", "live", "module", "packet", "policy", "program", "reach", "rollout", "seq"}
+	pure := []string{"addrset", "analyze", "compile", "flowset", "live", "module", "packet", "policy", "program", "reach", "rollout", "schema", "seq", "starter"}
 	impure := []string{"crypto/rand", "database/sql", "io/fs", "log", "log/slog", "math/rand/v2", "net", "net/http", "os", "os/exec", "syscall", "golang.org/x/sys/unix"}
 	for _, name := range pure {
 		for _, path := range importsOf(name) {

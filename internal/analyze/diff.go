@@ -18,7 +18,7 @@ import (
 // Diff is what changes from one revision to the next.
 type Diff struct {
 	// Opens says that something may pass, or end up somewhere, that did not before. It is true when in doubt.
-	Opens bool `json:"opens"`
+	Opens  bool     `json:"opens"`
 	Opened []Change `json:"opened"`
 	Closed []Change `json:"closed"`
 	// Translated are permitted flows whose translation changes. Their open connections end.

@@ -107,7 +107,7 @@ type explainer struct {
 	question Question
 	now      Situation
 	own      addrset.Set
-	target *program.Program
+	target   *program.Program
 }
 
 // ends reads the question's addresses, and fills in the interfaces.

@@ -34,7 +34,7 @@ const (
 // stop is a machine's answer, with what tells where it stands.
 type stop struct {
 	Explanation
-	place             place
+	place              place
 	fromBound, toBound bool
 	// leaving is the header as it goes on.
 	leaving packet.Header

@@ -25,7 +25,7 @@ func (s *session) printDiff(d analyze.Diff) {
 	s.printMoves(d.Moves)
 	for _, kind := range []struct {
 		title, mark string
-		tone tone
+		tone        tone
 		changes     []analyze.Change
 	}{{"Opens", "+", good, d.Opened}, {"Closes", "-", bad, d.Closed}, {"Translates differently", "~", notable, d.Translated}} {
 		if len(kind.changes) > 0 {

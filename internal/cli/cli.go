@@ -79,7 +79,7 @@ func (s *session) root() *cobra.Command {
 		title    string
 		commands []*cobra.Command
 	}{
-		{"Policies:", []*cobra.Command{s.check(), s.explain(), s.diff(), s.render()}},
+		{"Policies:", []*cobra.Command{s.initPolicy(), s.check(), s.explain(), s.diff(), s.render(), s.schema()}},
 		{"The fleet:", []*cobra.Command{s.plan(), s.apply(), s.withLocalStatus(s.status()), s.history(), s.rollback(), s.export(), s.enroll(), s.devices(), s.groups(), s.settings(), s.modules(), s.adoption(), s.rollout()}},
 		{"Incidents:", []*cobra.Command{s.log(), s.counters(), s.block(), s.unblock(), s.blocks()}},
 		{"This machine:", s.machineCommands()},
@@ -135,20 +135,24 @@ type failure struct {
 	Errors policy.Problems `json:"errors"`
 }
 
-func (s *session) fail(err error) {
-	f := failure{Error: err.Error()}
-	if f.Errors, _ = errors.AsType[policy.Problems](err); f.Errors == nil {
-		if refusal, ok := errors.AsType[*api.Error](err); ok {
-			f.Errors = refusal.Problems
-		}
+// problemsOf returns what is wrong with a policy, if that is what an error is about.
+func problemsOf(err error) policy.Problems {
+	if refusal, ok := errors.AsType[*api.Error](err); ok {
+		return refusal.Problems
 	}
+	problems, _ := errors.AsType[policy.Problems](err)
+	return problems
+}
+
+func (s *session) fail(err error) {
+	f := failure{Error: err.Error(), Errors: problemsOf(err)}
 	for _, p := range f.Errors {
 		s.notef("%s", p)
 	}
 	if f.Errors != nil {
 		f.Error = "the policy is refused: " + plural(len(f.Errors), "error")
 	}
-	s.notef("sluice: %s", f.Error)
+	bad.line(s.stderr, "sluice: %s", f.Error)
 	if s.json && !s.reported {
 		_ = report(s, f, nil) // It has been said on standard error too.
 	}

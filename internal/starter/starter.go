@@ -58,7 +58,7 @@ func Policy(m Machine) string {
 	w.device(m)
 	w.rules(m.Holders, local, ssh)
 	w.line("\npolicies:\n  # The machine and its containers may connect anywhere.\n  - {source: fw, dest: all, action: accept}")
-	w.line("\n# These are checked on every change.\ntests:\n  - {source: net, dest: fw, service: [%s], expect: allow}", strings.Join(ssh, ", "))
+	w.line("\n# These are checked on every change.\ntests:\n  - {source: net, dest: fw, service: [%s], devices: %q, expect: allow}", strings.Join(ssh, ", "), m.Name)
 	return w.String()
 }
 
