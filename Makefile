@@ -8,7 +8,7 @@ NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
 export PATH := $(PATH):$(TOOLS)/bin:/usr/sbin:/sbin
 export SLUICE_TOOLS := $(TOOLS)
 
-.PHONY: build dist test lint tools simulate imports fuzz
+.PHONY: build dist test lint tools simulate swarm imports fuzz
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/sluice ./cmd/sluice
@@ -36,6 +36,10 @@ $(LINT):
 # A million rollout schedules.
 simulate:
 	GOGC=400 go test ./internal/rollout -run GuaranteesHold -v -count=1 -timeout 0 -scenarios 1000 -schedules 1000
+
+# A hundred real agents of one template, some of which die in a rollout.
+swarm: tools
+	go test ./cmd/sluice -run MachinesOfATemplate -v -count=1 -timeout 0 -machines 100
 
 # Every imported configuration, and random ones, beside the real Shorewall and ufw.
 imports: tools
