@@ -36,6 +36,7 @@ type Config struct {
 type Keeper struct {
 	config    Config
 	overrides overrides
+	history   *history
 	hookLimit time.Duration
 	delivered chan struct{}
 
@@ -43,7 +44,9 @@ type Keeper struct {
 	busy      sync.Mutex
 	firewalls found.Firewalls
 	sockets   sockets
-	wanted    []program.Opening
+	// latest is the program that Narrow or Open was last given.
+	latest *program.Program
+	wanted []program.Opening
 	// opened says that Open has been called, so that wanted means something.
 	opened bool
 	// moved says that the firewalls may have changed since the openings were last made.
@@ -66,7 +69,7 @@ func New(c Config) *Keeper {
 		c.Dir = dir // A hook is free to change its directory.
 	}
 	return &Keeper{
-		config: c, overrides: overrides(filepath.Join(c.Dir, "compose")), hookLimit: hookPatience,
+		config: c, overrides: overrides(filepath.Join(c.Dir, "compose")), history: newHistory(c.Dir), hookLimit: hookPatience,
 		delivered: make(chan struct{}, 1), warnings: map[string]string{}, changed: func() {},
 	}
 }
@@ -87,7 +90,8 @@ func (k *Keeper) Narrow(ctx context.Context, p *program.Program) error {
 	next := workloadsOf(p).Openings
 	k.wanted, k.moved = within(k.wanted, next), true
 	err := k.firewalls.Narrow(ctx, next)
-	k.publish()
+	k.latest = p
+	k.review(p, k.publish())
 	// A firewall that cannot be read stops nothing, unless it may hold what must now go.
 	made := k.made()
 	if errors.Is(err, found.ErrUnreadable) && covers(next, made) {
@@ -146,7 +150,7 @@ func (k *Keeper) record(openings []program.Opening) error {
 func (k *Keeper) Open(ctx context.Context, p *program.Program) {
 	k.busy.Lock()
 	defer k.busy.Unlock()
-	k.wanted, k.opened, k.retry = workloadsOf(p).Openings, true, retry{}
+	k.latest, k.wanted, k.opened, k.retry = p, workloadsOf(p).Openings, true, retry{}
 	k.open(ctx)
 	k.publish()
 }
@@ -168,8 +172,9 @@ func (k *Keeper) open(ctx context.Context) {
 
 // Deliver writes the Compose overrides of a program that is there to stay. Run or RunHooks then runs the hook.
 func (k *Keeper) Deliver(p *program.Program) {
-	k.mu.Lock()
 	modules := workloadsOf(p).Modules
+	k.remember(modules) // No container may be told of a port before that is noted.
+	k.mu.Lock()
 	same := k.known && reflect.DeepEqual(modules, k.modules)
 	k.modules, k.known = modules, true
 	k.mu.Unlock()
@@ -262,7 +267,7 @@ func (k *Keeper) tend(ctx context.Context) {
 		k.open(ctx)
 	}
 	if ctx.Err() == nil {
-		k.publish()
+		k.review(k.latest, k.publish())
 	}
 }
 
@@ -293,9 +298,10 @@ func (k *Keeper) Preview(ctx context.Context, p *program.Program) []string {
 	return lines
 }
 
-func (k *Keeper) publish() {
-	survey := api.Survey{Firewalls: k.firewalls.Report(k.wanted), Listeners: k.sockets.list(), Published: k.firewalls.Published()}
-	survey = shortened(survey)
+// publish returns the whole of the survey.
+func (k *Keeper) publish() api.Survey {
+	whole := api.Survey{Firewalls: k.firewalls.Report(k.wanted), Listeners: k.sockets.list(), Published: k.firewalls.Published()}
+	survey := shortened(whole)
 	k.mu.Lock()
 	same, changed := reflect.DeepEqual(survey, k.survey), k.changed
 	k.survey = survey
@@ -303,6 +309,7 @@ func (k *Keeper) publish() {
 	if !same {
 		changed()
 	}
+	return whole
 }
 
 // mostPorts bounds each list of a survey. A report that the server refused for its size would confirm nothing.
@@ -312,7 +319,7 @@ const mostPorts = 1000
 func shortened(s api.Survey) api.Survey {
 	all := len(s.Listeners) + len(s.Published)
 	if len(s.Listeners) > mostPorts {
-		s.Listeners = slices.DeleteFunc(s.Listeners, func(l api.Listener) bool { return l.Proxy })
+		s.Listeners = slices.DeleteFunc(slices.Clone(s.Listeners), func(l api.Listener) bool { return l.Proxy })
 	}
 	s.Listeners, s.Published = s.Listeners[:min(len(s.Listeners), mostPorts)], s.Published[:min(len(s.Published), mostPorts)]
 	s.Omitted = all - len(s.Listeners) - len(s.Published)
