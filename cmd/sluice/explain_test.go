@@ -48,7 +48,7 @@ nat:
 		{s.office, staffer, "203.0.113.10", "80", "edge accept", "masquerade"},
 	} {
 		args := []string{"explain", "--live", "--from", c.from, "--to", c.to, "--service", "tcp/" + c.port}
-		trace := ask[api.Trace](s, args...)
+		trace := ask[api.Answers](s, args...)
 		var way []string
 		for _, e := range trace.Devices {
 			if !e.Perhaps {

@@ -6,6 +6,7 @@ import (
 
 	"sluice/internal/analyze"
 	"sluice/internal/live"
+	"sluice/internal/packet"
 	"sluice/internal/policy"
 	"sluice/internal/rollout"
 )
@@ -200,9 +201,12 @@ type Inquiry struct {
 	Device string `json:"device,omitempty"`
 }
 
-// Answers has one explanation for each device.
+// Answers has one explanation for each device, in the order of the flow's way, and what they come to.
 type Answers struct {
 	Devices []analyze.Explanation `json:"devices"`
+	// Verdict is that of the first device that surely refuses the flow, or accept.
+	Verdict packet.Verb `json:"verdict"`
+	Summary string      `json:"summary"`
 }
 
 // Group is the state of an address group.

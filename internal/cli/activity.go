@@ -44,7 +44,7 @@ func (s *session) log() *cobra.Command {
 				return s.followLog(ctx, client, route, log)
 			}
 			return report(s, log, func() {
-				if s.printLog(log.Packets); len(log.Packets) == 0 {
+				if s.printLog(log.Packets, new(logColumns)); len(log.Packets) == 0 {
 					s.notef("No such packet has been logged lately.")
 				}
 			})
@@ -60,9 +60,9 @@ func (s *session) log() *cobra.Command {
 // followLog outlasts a restart of the server, but not a refusal.
 func (s *session) followLog(ctx context.Context, client *api.Client, route string, log api.Log) error {
 	s.reported = true
-	for lost := false; ; {
+	for lost, widths := false, new(logColumns); ; {
 		if !s.json {
-			s.printLog(log.Packets)
+			s.printLog(log.Packets, widths)
 		} else {
 			for _, p := range log.Packets {
 				_ = json.NewEncoder(s.stdout).Encode(p) // A closed pipe ends the process by itself.
@@ -91,8 +91,11 @@ var causeWords = map[api.Cause]string{
 	api.ByHold: "held by a rollout", api.ByBlock: "blocked", api.ByCut: "its connection was cut", api.ByInvalid: "it fits no connection",
 }
 
-func (s *session) printLog(entries []api.LogEntry) {
-	var rows [][]string
+// logColumns has the widths of a line's columns. They only grow, so that a log that is followed stays aligned.
+type logColumns [8]int
+
+func (s *session) printLog(entries []api.LogEntry, widths *logColumns) {
+	var rows [][len(widths)]string
 	for _, e := range entries {
 		why := cmp.Or(causeWords[e.Cause], string(e.Cause))
 		if e.Origin != nil && e.Cause == api.ByRule {
@@ -111,12 +114,26 @@ func (s *session) printLog(entries []api.LogEntry) {
 			verdict = "would-drop"
 		}
 		service := packet.Header{Proto: e.Protocol, Src: e.Source, Dst: e.Dest, DstPort: e.DestPort}.Service()
-		rows = append(rows, []string{
+		rows = append(rows, [...]string{
 			e.Time.UTC().Format("2006-01-02T15:04:05.000Z"), e.Device, verdict,
 			endWords(e.SourceZones, e.Source, e.In), "->", endWords(e.DestZones, e.Dest, e.Out), service.String(), why,
 		})
+		for i, cell := range rows[len(rows)-1] {
+			widths[i] = max(widths[i], len(cell))
+		}
 	}
-	s.table(rows)
+	for i, row := range rows {
+		text, t := "", bad
+		for column, cell := range row {
+			text += fmt.Sprintf("%-*s  ", widths[column], oneLine(cell))
+		}
+		if entries[i].WouldDrop {
+			t = notable
+		} else if entries[i].Verdict == packet.Accept {
+			t = plain
+		}
+		s.paint(t, "%s", strings.TrimSpace(text))
+	}
 }
 
 func endWords(zones []string, addr netip.Addr, iface string) string {

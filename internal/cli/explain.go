@@ -54,7 +54,7 @@ func (s *session) explain() *cobra.Command {
 }
 
 func (s *session) explainLive(ctx context.Context, q api.Inquiry) error {
-	answers, err := post[api.Trace](ctx, s, "/v1/explain", q)
+	answers, err := post[api.Answers](ctx, s, "/v1/explain", q)
 	if err != nil {
 		return err
 	}

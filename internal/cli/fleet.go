@@ -70,9 +70,9 @@ func (s *session) printStatus(st api.Status, all bool) {
 	case st.Revision == 0:
 		s.printf(`No policy yet. Start with "sluice apply POLICY".`)
 	case st.Converged:
-		s.printf("Revision %d, generation %d: converged.", st.Revision, st.Generation)
+		s.paint(good, "Revision %d, generation %d: converged.", st.Revision, st.Generation)
 	default:
-		s.printf("Revision %d, generation %d: waiting for %s.", st.Revision, st.Generation, names(st.WaitingFor))
+		s.paint(notable, "Revision %d, generation %d: waiting for %s.", st.Revision, st.Generation, names(st.WaitingFor))
 	}
 	var paused []string
 	for _, d := range st.Devices {
@@ -81,7 +81,7 @@ func (s *session) printStatus(st api.Status, all bool) {
 		}
 	}
 	if paused != nil {
-		s.printf("Paused, and filtering nothing: %s.", names(paused))
+		s.paint(bad, "Paused, and filtering nothing: %s.", names(paused))
 	}
 	if st.Blocks > 0 {
 		s.printf(`%s in force; see "sluice blocks".`, plural(st.Blocks, "block"))

@@ -68,7 +68,9 @@ func (s *session) backup() *cobra.Command {
 				return err
 			}
 			defer client.Close()
+			done := s.working("Making the backup")
 			backup, err := api.Open(ctx, client, http.MethodPost, api.BackupRoute, api.Nothing{})
+			done()
 			if err != nil {
 				return err
 			}

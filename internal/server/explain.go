@@ -11,13 +11,8 @@ import (
 	"sluice/internal/program"
 )
 
-func (s *server) explain(q api.Inquiry) (api.Answers, error) {
-	trace, err := s.trace(q)
-	return trace.Answers, err
-}
-
-// trace answers with the holds, blocks and live members as they are now.
-func (s *server) trace(q api.Inquiry) (trace api.Trace, err error) {
+// explain answers with the holds, blocks and live members as they are now.
+func (s *server) explain(q api.Inquiry) (trace api.Answers, err error) {
 	st := s.current.Load()
 	if st.revision == nil {
 		return trace, errNoPolicy
@@ -44,7 +39,7 @@ func (s *server) trace(q api.Inquiry) (trace api.Trace, err error) {
 		trace.Devices, err = st.revision.Trace(q.Question, machines)
 	}
 	if err != nil {
-		return api.Trace{}, refuse(http.StatusUnprocessableEntity, "%v", err)
+		return api.Answers{}, refuse(http.StatusUnprocessableEntity, "%v", err)
 	}
 
 	trace.Verdict, trace.Summary = packet.Accept, "No device refuses the flow."
