@@ -1,7 +1,6 @@
 package workload
 
 import (
-	"bufio"
 	"cmp"
 	"encoding/binary"
 	"fmt"
@@ -12,6 +11,9 @@ import (
 	"strconv"
 	"strings"
 	"unicode"
+
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
 
 	"sluice/internal/api"
 	"sluice/internal/packet"
@@ -31,8 +33,11 @@ type socket struct {
 	inode string
 }
 
-func (s *sockets) list() []api.Listener {
-	all := slices.Concat(readSockets("tcp", packet.TCP), readSockets("tcp6", packet.TCP), readSockets("udp", packet.UDP), readSockets("udp6", packet.UDP))
+func (s *sockets) list() ([]api.Listener, error) {
+	all, err := readSockets()
+	if err != nil {
+		err = fmt.Errorf("not every listening socket can be reported: %w; load the modules tcp_diag and udp_diag", err)
+	}
 	ephemeral := packet.Range{First: 32768, Last: 60999}
 	if text, err := os.ReadFile("/proc/sys/net/ipv4/ip_local_port_range"); err == nil {
 		_, _ = fmt.Sscan(string(text), &ephemeral.First, &ephemeral.Last) // The default stands otherwise.
@@ -63,44 +68,41 @@ func (s *sockets) list() []api.Listener {
 	slices.SortFunc(listeners, func(a, b api.Listener) int {
 		return cmp.Or(cmp.Compare(a.Proto, b.Proto), cmp.Compare(a.Port, b.Port), a.Address.Compare(b.Address), cmp.Compare(a.Program, b.Program))
 	})
-	return slices.Compact(listeners)
+	return slices.Compact(listeners), err
 }
 
 // pending stands for the owner of a socket that has not been looked for. No program has that name.
 const pending = "\x00"
 
-// readSockets reads a file of /proc/net. A kernel without IPv6 lacks some.
-func readSockets(name string, proto packet.Proto) (list []socket) {
-	file, err := os.Open("/proc/net/" + name)
+// readSockets asks the kernel for the sockets that wait, as sock_diag(7) describes. /proc/net/tcp would
+// cost a walk through the whole table of connections.
+func readSockets() (list []socket, failure error) {
+	conn, err := netlink.Dial(unix.NETLINK_SOCK_DIAG, nil)
 	if err != nil {
-		return nil
+		return nil, err
 	}
-	defer func() { _ = file.Close() }()
-	const listening, unconnected = "0A", "07"
-	lines := bufio.NewScanner(file)
-	for lines.Scan(); lines.Scan(); {
-		f := strings.Fields(lines.Text())
-		if len(f) < 10 || proto == packet.TCP && f[3] != listening {
-			break // Listeners come first, and there may be a million connections after them.
+	defer func() { _ = conn.Close() }()
+	for proto, state := range map[packet.Proto]int{packet.TCP: unix.BPF_TCP_LISTEN, packet.UDP: unix.BPF_TCP_CLOSE} {
+		for family, size := range map[byte]int{unix.AF_INET: 4, unix.AF_INET6: 16} {
+			request := make([]byte, 56)
+			request[0], request[1] = family, byte(proto)
+			binary.NativeEndian.PutUint32(request[4:], 1<<state)
+			replies, err := conn.Execute(netlink.Message{
+				Header: netlink.Header{Type: unix.SOCK_DIAG_BY_FAMILY, Flags: netlink.Request | netlink.Dump}, Data: request,
+			})
+			failure = cmp.Or(failure, err)
+			for _, reply := range replies {
+				if m := reply.Data; len(m) >= 72 {
+					addr, _ := netip.AddrFromSlice(m[8 : 8+size])
+					list = append(list, socket{
+						api.Listener{Proto: proto, Address: addr.Unmap(), Port: binary.BigEndian.Uint16(m[4:])},
+						strconv.FormatUint(uint64(binary.NativeEndian.Uint32(m[68:])), 10),
+					})
+				}
+			}
 		}
-		if local := parseEndpoint(f[1]); local.Port() != 0 && (proto == packet.TCP || f[3] == unconnected) {
-			list = append(list, socket{api.Listener{Proto: proto, Address: local.Addr().Unmap(), Port: local.Port()}, f[9]})
-		}
 	}
-	return list
-}
-
-// parseEndpoint reads an address, as 32-bit words in hexadecimal, and a port.
-func parseEndpoint(text string) netip.AddrPort {
-	words, portText, _ := strings.Cut(text, ":")
-	var raw []byte
-	for ; len(words) >= 8; words = words[8:] {
-		word, _ := strconv.ParseUint(words[:8], 16, 32)
-		raw = binary.NativeEndian.AppendUint32(raw, uint32(word))
-	}
-	addr, _ := netip.AddrFromSlice(raw)
-	port, _ := strconv.ParseUint(portText, 16, 16)
-	return netip.AddrPortFrom(addr, uint16(port))
+	return list, failure
 }
 
 // findOwners notes which program holds each of some sockets. Processes that end or are hidden are passed over.

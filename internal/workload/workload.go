@@ -300,7 +300,9 @@ func (k *Keeper) Preview(ctx context.Context, p *program.Program) []string {
 
 // publish returns the whole of the survey.
 func (k *Keeper) publish() api.Survey {
-	whole := api.Survey{Firewalls: k.firewalls.Report(k.wanted), Listeners: k.sockets.list(), Published: k.firewalls.Published()}
+	listeners, err := k.sockets.list()
+	k.warn("sockets", err)
+	whole := api.Survey{Firewalls: k.firewalls.Report(k.wanted), Listeners: listeners, Published: k.firewalls.Published()}
 	survey := shortened(whole)
 	k.mu.Lock()
 	same, changed := reflect.DeepEqual(survey, k.survey), k.changed
