@@ -355,6 +355,7 @@ func TestHoldsOutliveAnAgentsState(t *testing.T) {
 		s.agents["edge"].Kill()
 		s.await(func(st api.Status) bool { return !st.Devices[1].Online })
 		s.check(s.Write("edge/floor.json", "junk"))
+		s.check(s.Write("edge/floor.json.spare", "junk"))
 		s.agents["edge"] = must(s.Spawn(t.Context(), s.edge, "edge", append([]string{"agent", "--state", "edge"}, flags...)...))
 		s.await(func(st api.Status) bool { return st.Devices[1].Online && lab.Only("core")(st) })
 		w.expect("after edge has lost its floor", "steady", "moving")

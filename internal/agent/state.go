@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -166,14 +167,21 @@ func (s stateDir) saveIdentity(id *identity) error {
 
 // floor returns the zero floor if there is none. It may return a sound one along with an error.
 func (s stateDir) floor() (floor, error) {
-	f, err := loadEither[floor](s, floorFile)
-	if f != nil && f.Program == nil {
-		f, err = nil, errors.Join(err, fmt.Errorf("%s is damaged: it holds no program", s.path(floorFile)))
-	}
+	f, err := loadEither[wholeFloor](s, floorFile)
 	if f == nil {
 		return floor{}, err
 	}
-	return *f, err
+	return f.floor, err
+}
+
+// wholeFloor takes a file without a program for damaged.
+type wholeFloor struct{ floor }
+
+func (f *wholeFloor) UnmarshalJSON(data []byte) error {
+	if err := json.Unmarshal(data, &f.floor); err != nil || f.Program != nil {
+		return err
+	}
+	return errors.New("it holds no program")
 }
 
 func (s stateDir) saveFloor(f floor) error { return saveTwice(s, floorFile, f) }

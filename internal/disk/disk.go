@@ -80,6 +80,9 @@ func Load[T any](path string, format int, into *T) error {
 	if err = json.Unmarshal(data, &v); err == nil && v.Format > format {
 		return fmt.Errorf("%s has format %d, and this version reads up to %d; %w", path, v.Format, format, ErrNewer)
 	}
+	if err == nil && string(v.Data) == "null" && v.Sum == "" {
+		err = errors.New("it holds nothing")
+	}
 	if err == nil && v.Sum != "" && v.Sum != checksum(v.Data) {
 		err = errors.New("it does not match its checksum")
 	}
