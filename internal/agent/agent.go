@@ -132,7 +132,7 @@ func (a *agent) connect(id *identity) error {
 		return fmt.Errorf("%s: %w", a.state.path(identityFile), err)
 	}
 	a.link = &link{
-		client: api.NewClient(id.Servers, config, id.Credential), log: a.log, guard: a.guard, sets: a.sets,
+		client: api.NewClient(id.Servers, config, id.Credential), tls: config, servers: slices.Clone(id.Servers), log: a.log, guard: a.guard, sets: a.sets,
 		handed: newSignal(), reported: newSignal(), turnedAway: newSignal(),
 	}
 	if a.floor.Serial != 0 {
@@ -151,7 +151,7 @@ func (a *agent) connect(id *identity) error {
 // learnServers lets the agent use replicas that were added after it joined.
 func (a *agent) learnServers() {
 	for _, server := range a.floor.Program.Builtins.Server {
-		a.link.client.Learn(server.String())
+		a.link.learn(server.String())
 	}
 }
 

@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"log/slog"
 	"net/netip"
@@ -229,17 +230,25 @@ func (g *guard) repair() error {
 		if g.standing.Rules == RulesAbsent || !g.machine.IsBare() {
 			return nil
 		}
-		return g.restoreLocked(g.state.best(), false)
+		err := g.restoreLocked(g.state.best(), false)
+		if err == nil && g.standing.Rules != RulesAbsent {
+			g.repaired("the table was deleted", machine.Result{})
+		}
+		return err
 	}
 	damage, result, err := g.machine.Repair()
 	switch {
 	case err != nil && damage != "":
-		return errors.Join(errors.New("cannot repair the table after another program changed it: "+damage), err)
+		return fmt.Errorf("another program has changed the table (%s), and it cannot be repaired: %w", damage, err)
 	case damage != "":
-		g.standing.Drift = api.Drift{Repairs: g.standing.Drift.Repairs + 1, Last: time.Now().UTC(), What: damage}
-		g.log.Warn("drift repaired", "what", damage, "kernel", result.Operations.String(), "connections_cut", result.Cut)
+		g.repaired(damage, result)
 	}
 	return err
+}
+
+func (g *guard) repaired(damage string, result machine.Result) {
+	g.standing.Drift = api.Drift{Repairs: g.standing.Drift.Repairs + 1, Last: time.Now().UTC(), What: damage}
+	g.log.Warn("drift repaired", "what", damage, "connections_cut", result.Cut)
 }
 
 func (g *guard) logInForce(p *program.Program, result machine.Result) {

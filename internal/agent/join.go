@@ -54,6 +54,8 @@ func (a *agent) credentials() (*identity, *api.JoinToken, error) {
 		return nil, token, nil
 	case idErr != nil:
 		return nil, nil, fmt.Errorf(`%w; join again with a token from "sluice enroll DEVICE --replace"`, idErr)
+	case id != nil && len(a.withGiven(id.Servers)) == 0:
+		return nil, nil, fmt.Errorf("%s names no server; add --server", a.state.path(identityFile))
 	case id == nil && a.config.JoinFile != "":
 		return nil, nil, fmt.Errorf(`this machine has not enrolled, and %s holds no token; put there what "sluice enroll DEVICE" prints`, a.config.JoinFile)
 	case id == nil:

@@ -3,10 +3,12 @@ package agent
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"log/slog"
 	"math/rand/v2"
 	"net/http"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -60,9 +62,11 @@ func (s signal) wait(ctx context.Context) bool {
 // link is the agent's connection to the server. It keeps the latest of what goes either way, so
 // neither side ever waits for the other.
 type link struct {
-	client *api.Client
-	sets   *fedSets
-	log    *slog.Logger
+	client  *api.Client
+	tls     *tls.Config
+	servers []string
+	sets    *fedSets
+	log     *slog.Logger
 	// handed is raised when there is a new handout, and reported when there is a new report.
 	handed, reported signal
 	// turnedAway is raised when the server does not know the agent's credential.
@@ -200,15 +204,41 @@ func statusOf(err error) int {
 	return 0
 }
 
-// reachable checks over a new connection, since an open one would outlive a rule that shuts the server out.
-func (l *link) reachable(ctx context.Context) (err error) {
-	for range 2 {
-		conn, dialErr := l.client.Dial(ctx)
-		if dialErr == nil {
-			_ = conn.Close() // The handshake was the whole point.
-			return nil
-		}
-		err = errors.Join(dialErr, ctx.Err())
+// learn adds addresses of the server. Only the agent's own goroutine calls it, and reachable.
+func (l *link) learn(server string) {
+	if !slices.Contains(l.servers, server) {
+		l.servers = append(l.servers, server)
+		l.client.Learn(server)
 	}
-	return err
+}
+
+// reachable checks over a new connection, since an open one would outlive a rule that shuts the server out.
+// The machine may be cut off for as long as this takes, so it does not try its addresses one by one.
+func (l *link) reachable(ctx context.Context) error {
+	const headStart = 200 * time.Millisecond
+	ctx, reached := context.WithCancelCause(ctx)
+	defer reached(nil)
+	done := errors.New("reached")
+	failures := make([]error, len(l.servers))
+	var dialling sync.WaitGroup
+	for i, server := range l.servers {
+		dialling.Go(func() {
+			select {
+			case <-time.After(time.Duration(min(i, 1)) * headStart):
+			case <-ctx.Done():
+			}
+			for range 2 {
+				conn, err := api.NewClient([]string{server}, l.tls, "").Dial(ctx)
+				if failures[i] = err; err == nil {
+					reached(done)
+					_ = conn.Close() // The handshake was the whole point.
+					return
+				}
+			}
+		})
+	}
+	if dialling.Wait(); errors.Is(context.Cause(ctx), done) {
+		return nil
+	}
+	return errors.Join(append(failures, ctx.Err())...)
 }

@@ -10,6 +10,7 @@ import (
 	"sluice/internal/api"
 	"sluice/internal/disk"
 	"sluice/internal/nft"
+	"sluice/internal/program"
 )
 
 // blockList is the blocks as the server sent them. It is immutable.
@@ -102,18 +103,23 @@ func (g *guard) settle() (err error) {
 	return err
 }
 
-// setBlocks takes the server's list. What fails is tried again in each round.
-func (g *guard) setBlocks(sent api.Blocks) {
+func newBlockList(sent api.Blocks) *blockList {
 	// Less than this is more likely the time that the message took.
 	const leastSkew = 2 * time.Second
 	list := &blockList{Version: sent.Version, Entries: sent.Entries}
 	if skew := time.Since(sent.Now); !sent.Now.IsZero() && skew.Abs() >= leastSkew {
 		list.Skew = skew.Round(time.Second)
 	}
+	return list
+}
+
+// setBlocks takes the server's list. What fails is tried again in each round.
+func (g *guard) setBlocks(sent api.Blocks) {
+	list := newBlockList(sent)
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	defer g.changed.raise()
-	if held := g.blocks; held.Version != list.Version || held.Skew != list.Skew || len(held.Entries) != len(list.Entries) {
+	if program.Digest(g.blocks) != program.Digest(list) {
 		g.blocks, g.settled = list, false
 		g.note(g.settle())
 	}

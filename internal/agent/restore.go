@@ -83,8 +83,8 @@ func lockdown() *program.Program {
 	return p
 }
 
-// restore puts in force what the disk has, with no network. If that is only a makeshift, rules that
-// are in the kernel are likely to be better, and are left there unless replace is set.
+// restore puts in force what the disk has, with no network. If that is only a makeshift, other rules
+// in the kernel are likely to be better, and are left there unless replace is set.
 func (g *guard) restore(best stored, replace bool) error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -102,8 +102,12 @@ func (g *guard) restoreLocked(best stored, replace bool) error {
 		return nil
 	case best.program == nil && replace:
 		return errors.New("the rules in the kernel do not come from " + string(g.state) + "; name the directory that they do come from with --state")
-	case best.program == nil, best.as != RulesInForce && !bare && !replace:
+	case best.program == nil:
 		return nil
+	case best.as != RulesInForce && !bare && !replace:
+		if ops, err := g.machine.Preview(best.program.WithServer(g.servers), best.members); err != nil || !ops.IsZero() {
+			return err
+		}
 	}
 	result, err := g.put(best.program, best.members, best.as)
 	switch {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -103,7 +104,8 @@ func (a *agent) take(ctx context.Context, t *trial, members program.Members) err
 		}
 		// A program is only blamed if contact goes and comes back with it twice: once may be the network.
 		if t.Strikes++; t.Strikes >= 2 {
-			t.Refusal = fmt.Sprintf("it cut the agent off, so the one before is back in force: %v; mend the policy, or apply it again to retry", cause)
+			t.Refusal = fmt.Sprintf("it cut the agent off, so the one before is back in force: %s; mend the policy, or apply it again to retry",
+				strings.ReplaceAll(cause.Error(), "\n", "; "))
 		}
 		if a.remember(); t.Refusal != "" {
 			return errors.New(t.Refusal)

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -166,7 +167,7 @@ func (t *transaction) editRules(name string, have, want []rule) {
 }
 
 // damage describes what must have been done to a table for it to need the transaction.
-func (t *transaction) damage() string {
+func (t *transaction) damage(now time.Time) string {
 	switch {
 	case t.deleteTable:
 		return "the table was switched off, or a hook or a type in it was changed"
@@ -178,7 +179,10 @@ func (t *transaction) damage() string {
 		chains = append(chains, edit.chain)
 	}
 	for _, edit := range t.elements {
-		sets = append(sets, edit.set)
+		// The kernel itself changes a set in which something has run out.
+		if s := t.want.sets[edit.set]; s == nil || !slices.ContainsFunc(s.elements, func(e element) bool { return e.until != 0 && e.until < now.UnixMilli() }) {
+			sets = append(sets, edit.set)
+		}
 	}
 	var places []string
 	for i, names := range [][]string{chains, sets} {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -86,7 +87,9 @@ func (k *Kernel) Apply(want *Ruleset) (Operations, error) {
 			continue
 		}
 		// The refusal may come of a large set that was taken on trust, or the batch may have committed after all.
-		k.known, k.generation = nil, 0
+		if k.known, k.generation = nil, 0; errors.Is(err, unix.ENOBUFS) {
+			k.applied = nil // What is there now may be this process's own doing.
+		}
 		if refusals++; refusals > 2 || errors.Is(err, errTooLarge) {
 			return Operations{}, fmt.Errorf("the kernel refused %w", err)
 		}
@@ -142,7 +145,7 @@ func (k *Kernel) refresh(want *Ruleset) error {
 
 func (k *Kernel) learn(have *Ruleset) {
 	if k.known = have; k.applied != nil {
-		k.drift = cmp.Or(k.drift, difference(have, k.applied).damage())
+		k.drift = cmp.Or(k.drift, difference(have, k.applied).damage(time.Now()))
 	}
 }
 

@@ -21,7 +21,7 @@ rules:
 func manyRanges(n int) addrset.Set {
 	texts := make([]string, n)
 	for i := range texts {
-		texts[i] = fmt.Sprintf("10.%d.%d.0/25", i/256, i%256)
+		texts[i] = fmt.Sprintf("%d.%d.%d.0/25", 10+i>>16, i/256%256, i%256)
 	}
 	return addrset.MustParse(texts...)
 }

@@ -27,11 +27,11 @@ func must[T any](v T, err error) T {
 type device struct {
 	*lab.Node
 	*nft.Kernel
-	t   *testing.T
+	t   testing.TB
 	lab *lab.Lab
 }
 
-func newDevice(t *testing.T) *device {
+func newDevice(t testing.TB) *device {
 	t.Helper()
 	d := &device{t: t, lab: lab.New()}
 	t.Cleanup(d.lab.Close)
@@ -92,7 +92,7 @@ func (d *device) listing() []string {
 	return blocks
 }
 
-func load(t *testing.T, text string) *analyze.Revision {
+func load(t testing.TB, text string) *analyze.Revision {
 	t.Helper()
 	r, err := analyze.Load([]policy.File{{Name: "test.yaml", Text: text}}, nil)
 	if err != nil {

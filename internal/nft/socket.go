@@ -23,6 +23,8 @@ type socket struct {
 	buf [64 << 10]byte
 	// closing ends a dump that another goroutine is reading.
 	closing atomic.Bool
+	// receive is the system call, which tests watch and disturb.
+	receive func(fd int, into []byte, flags int) (int, unix.Sockaddr, error)
 }
 
 func openSocket() (*socket, error) {
@@ -33,7 +35,7 @@ func openSocket() (*socket, error) {
 	if err := unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_CAP_ACK, 1); err != nil {
 		return nil, errors.Join(err, unix.Close(fd))
 	}
-	return &socket{fd: fd, most: math.MaxInt32}, nil
+	return &socket{fd: fd, most: math.MaxInt32, receive: unix.Recvfrom}, nil
 }
 
 // room asks for a send buffer that takes a batch of the given size, and returns the size that it got.
@@ -57,7 +59,7 @@ func (s *socket) exchange(m *messages, reply func(attributes)) (refusal error) {
 	}
 	overflowed := false
 	for !s.closing.Load() {
-		n, _, err := unix.Recvfrom(s.fd, s.buf[:], unix.MSG_DONTWAIT)
+		n, _, err := s.receive(s.fd, s.buf[:], unix.MSG_DONTWAIT)
 		switch {
 		case errors.Is(err, unix.EAGAIN) && overflowed && refusal == nil:
 			return unix.ENOBUFS
