@@ -24,7 +24,7 @@ type guard struct {
 	log   *slog.Logger
 	state stateDir
 	lock  io.Closer
-	// work runs other programs, and is never called with the mutex held.
+	// work runs other programs, and but for Closing and ClosingVersion is never called with the mutex held.
 	work *workload.Keeper
 	// changed is raised when the standing may have changed.
 	changed signal
@@ -38,6 +38,8 @@ type guard struct {
 	servers []netip.AddrPort
 	// running is the program in force as it was given. It is nil if there is none, or only a makeshift.
 	running *program.Program
+	// closing is the version of the vacated ports that were closed along with it.
+	closing int
 	// pause and blocks are what should be in force, and settled says that they are, and are stored.
 	pause   *api.Pause
 	blocks  *blockList
@@ -63,9 +65,13 @@ type standing struct {
 // lockPatience is how long a process waits for another to be done with the directory.
 const lockPatience = 2 * time.Second
 
+func newGuard(dir, hook string, log *slog.Logger) *guard {
+	work := workload.New(workload.Config{Dir: dir, Hook: hook, Log: log})
+	return &guard{log: log, state: stateDir(dir), work: work, changed: newSignal(), standing: standing{Rules: RulesUnknown}}
+}
+
 func openGuard(dir, hook string, log *slog.Logger, patience time.Duration) (g *guard, err error) {
-	g = &guard{log: log, state: stateDir(dir), changed: newSignal(), standing: standing{Rules: RulesUnknown}}
-	g.work = workload.New(workload.Config{Dir: dir, Hook: hook, Log: log})
+	g = newGuard(dir, hook, log)
 	if g.lock, err = g.state.lock(patience); err != nil {
 		return nil, err
 	}
@@ -143,15 +149,25 @@ func (g *guard) run(p *program.Program, members program.Members) (machine.Result
 	return g.put(p, members, RulesInForce)
 }
 
+// completed adds to a program what only the machine knows.
+func (g *guard) completed(p *program.Program) *program.Program {
+	return g.work.Closing(p).WithServer(g.servers)
+}
+
 func (g *guard) put(p *program.Program, members program.Members, as Rules) (machine.Result, error) {
 	defer g.changed.raise()
 	g.note(g.settle())
-	start := time.Now()
-	result, err := g.machine.Run(p.WithServer(g.servers), members)
-	g.publish()
-	if g.running = nil; err != nil {
+	start, closing := time.Now(), g.work.ClosingVersion()
+	whole := g.completed(p)
+	result, err := g.machine.Run(whole, members)
+	if inKernel, _ := g.machine.Running(); inKernel == whole {
+		g.running = nil // Even if something failed after the rules went in.
+		g.publish()
+	}
+	if err != nil {
 		return result, err
 	}
+	g.closing = closing
 	if g.standing.Rules, g.standing.ApplyTime = as, time.Since(start); as == RulesInForce {
 		g.running = p
 	}
@@ -208,13 +224,24 @@ func (g *guard) round() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	before := g.standing
-	err := errors.Join(g.settle(), g.repair())
+	err := errors.Join(g.settle(), g.repair(), g.reopenVacated())
 	if g.note(err); err == nil {
 		g.standing.Problem = ""
 	}
 	if g.standing != before {
 		g.changed.raise()
 	}
+}
+
+// reopenVacated stops closing the ports that containers have now left.
+func (g *guard) reopenVacated() error {
+	p := g.running
+	if p == nil || g.closing == g.work.ClosingVersion() {
+		return nil
+	}
+	_, members := g.machine.Running()
+	_, err := g.put(p, members, RulesInForce)
+	return err
 }
 
 func (g *guard) note(err error) {

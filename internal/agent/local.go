@@ -90,7 +90,7 @@ func (l *Local) Prepare(ctx context.Context, p *program.Program, specs map[strin
 func (l *Local) Preview(c Change) (nft.Operations, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.machine.Preview(c.program, c.members())
+	return l.machine.Preview(l.completed(c.program), c.members())
 }
 
 // PreviewWorkloads returns what Apply and RunHooks would do outside the table, a line each.

@@ -105,7 +105,7 @@ func (g *guard) restoreLocked(best stored, replace bool) error {
 	case best.program == nil:
 		return nil
 	case best.as != RulesInForce && !bare && !replace:
-		if ops, err := g.machine.Preview(best.program.WithServer(g.servers), best.members); err != nil || !ops.IsZero() {
+		if ops, err := g.machine.Preview(g.completed(best.program), best.members); err != nil || !ops.IsZero() {
 			return err
 		}
 	}

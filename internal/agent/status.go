@@ -82,7 +82,7 @@ func Look(ctx context.Context, dir string) (s Status, err error) {
 
 // compare says whether the kernel has what the disk describes.
 func (s stateDir) compare() (rules Rules, err error) {
-	g := &guard{log: slog.New(slog.DiscardHandler), state: s}
+	g := newGuard(string(s), "", slog.New(slog.DiscardHandler))
 	if err := g.open(); err != nil {
 		return "", err
 	}
@@ -94,7 +94,7 @@ func (s stateDir) compare() (rules Rules, err error) {
 	case current.program == nil:
 		return RulesUnknown, nil
 	}
-	if ops, err := g.machine.Preview(current.program.WithServer(g.servers), current.members); err != nil || !ops.IsZero() {
+	if ops, err := g.machine.Preview(g.completed(current.program), current.members); err != nil || !ops.IsZero() {
 		return RulesUnknown, err
 	}
 	return current.as, nil

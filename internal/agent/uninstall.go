@@ -32,7 +32,7 @@ func (s stateDir) ownFiles() (paths []string, err error) {
 		return nil, err
 	}
 	entries, err := os.ReadDir(string(s))
-	for _, name := range []string{fedGroups, ownGroups, downloadsDir, "openings.json", socketFile, countersFile, blocksFile, pauseFile, trialFile, floorFile, identityFile} {
+	for _, name := range []string{fedGroups, ownGroups, downloadsDir, "openings.json", "mappings.json", socketFile, countersFile, blocksFile, pauseFile, trialFile, floorFile, identityFile} {
 		for _, entry := range entries {
 			if strings.TrimSuffix(strings.TrimSuffix(entry.Name(), ".new"), spare) == name {
 				paths = append(paths, s.path(entry.Name()))
