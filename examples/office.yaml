@@ -25,6 +25,14 @@ management: {source: "desks:+operators", service: ssh}
 fabrics:
   office: {enforce_on_routers: true}
 
+modules:
+  wiki:
+    containers:
+      app: {publish: ["443:8443", "2222:22"]}
+    listens:
+      - {port: 443, source: desks}
+      - {port: 2222, source: "desks:+operators", why: pages are pushed with git}
+
 devices:
   gateway:
     class: firewall
@@ -44,6 +52,7 @@ devices:
     class: host
     addresses: [10.30.0.10, "2001:db8:30::10"]
     labels: {role: web}
+    modules: wiki
 
 rules:
   - {action: reject, source: printers, dest: internet, comment: printers stay indoors}
