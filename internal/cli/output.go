@@ -127,7 +127,7 @@ func relative(t time.Time) string {
 	case d < 48*time.Hour:
 		return fmt.Sprintf(format, d.Round(time.Hour)/time.Hour, "h")
 	}
-	return fmt.Sprintf(format, d/(24*time.Hour), "d")
+	return fmt.Sprintf(format, d.Round(day)/day, "d")
 }
 
 func (s *session) onTerminal() bool { return term.IsTerminal(int(s.stdin.Fd())) }

@@ -35,7 +35,7 @@ func AttachCompose(files []File, read func(namedIn File, path string) (File, err
 	p, named := &parser{composed: map[string]node{}}, map[string]node{}
 	owner := map[string]File{}
 	for _, f := range files {
-		if !strings.Contains(f.Text, "compose") {
+		if !strings.Contains(f.Text, "compose") || tooMany([]File{f}) != nil {
 			continue
 		}
 		roots, _ := f.documents() // Parse reports what is wrong with the policy itself.

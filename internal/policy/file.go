@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
 	"regexp"
 	"strings"
@@ -75,6 +76,23 @@ func Join(files []File) string {
 		out.WriteString("--- # " + strings.Join(strings.Fields(f.Name), " ") + "\n" + strings.TrimRight(f.Text, "\n") + "\n")
 	}
 	return out.String()
+}
+
+// maxValues bounds the memory that reading takes, which is a hundred times the text's if values are short.
+const maxValues = 3_000_000
+
+// tooMany counts what can start a value, which is quick and needs no memory.
+func tooMany(files []File) *Problem {
+	count := 0
+	for _, f := range files {
+		for _, mark := range []string{"\n", "\r", ",", "[", "{", "- -", "? "} {
+			count += strings.Count(f.Text, mark)
+		}
+		if count -= strings.Count(f.Text, "\r\n"); count > maxValues {
+			return &Problem{Pos{f.Name, 1, 1}, fmt.Sprintf("this file takes the policy past its limit of %d values", maxValues), "move long address lists into feed groups"}
+		}
+	}
+	return nil
 }
 
 // documents returns the root of each YAML document in the file.

@@ -81,6 +81,7 @@ func TestLimitsAreRefusedByName(t *testing.T) {
 		laughs += fmt.Sprintf("  g%d: &m%[1]d {type: static, members: *a0, <<: [%s]}\n", i+1, strings.Repeat(fmt.Sprintf("*m%d, ", i), 9*min(i, 1)))
 	}
 	for text, want := range map[string]string{
+		"rules: [" + strings.Repeat("1,", 4_000_000) + "]": "limit of 3000000 values",
 		laughs: "aliases expand to more than",
 		"rules: " + strings.Repeat("[", 1_000_000):                                                  "depth",
 		"rules: [&r {action: drop, source: all, dest: all}" + strings.Repeat(", *r", 100_000) + "]": "more than 100000 rules",

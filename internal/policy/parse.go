@@ -64,6 +64,10 @@ func ParseWith(files []File, stored Stored) (*Policy, error) {
 func (p *parser) documents(files []File, keys []string) (docs []*object, readable bool) {
 	readable = true
 	empty := true
+	if problem := tooMany(files); problem != nil {
+		p.problems = append(p.problems, *problem)
+		return nil, false
+	}
 	for _, f := range files {
 		roots, problem := f.documents()
 		if problem != nil {
