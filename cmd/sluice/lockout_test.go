@@ -297,7 +297,7 @@ func TestAnOutageUndoesNothingAndHidesNoLockOut(t *testing.T) {
 	s.nft(s.Control, refuse)
 	changes := s.observe(s.edge)
 	m.handouts <- handout(2, "http", false)
-	s.logged("edge", "stays in force unconfirmed")
+	s.edgeLogs("stays in force unconfirmed")
 	if s.closed(s.office, good, edgeSSH); changes().Transactions != 1 {
 		t.Error("the outage undid the program")
 	}

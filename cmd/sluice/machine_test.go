@@ -17,7 +17,6 @@ import (
 	"time"
 
 	"sluice/internal/agent"
-	"sluice/internal/api"
 	"sluice/internal/lab"
 )
 
@@ -92,9 +91,9 @@ func (s *site) onlySSH() {
 	s.closed(s.office, good, edgeWeb)
 }
 
-func (s *site) logged(name, text string) {
+func (s *site) edgeLogs(text string) {
 	s.t.Helper()
-	s.until(name+" has logged "+text, func() bool { return strings.Contains(s.Log(name), text) })
+	s.until("edge has logged "+text, func() bool { return strings.Contains(s.Log("edge"), text) })
 }
 
 // table returns the sets and chains as nft prints them, in an order that does not depend on their age.
@@ -153,7 +152,7 @@ func TestRepairCutsWhatCameInMeanwhile(t *testing.T) {
 	s.nft(s.edge, "insert rule inet sluice input accept")
 	intruders := []stream{s.connect(s.office, good, s.edge, "10.1.0.1:1002"), s.connect(s.office, bad, s.edge, "10.1.0.1:1001")}
 	s.agents["edge"].Signal(syscall.SIGCONT)
-	s.logged("edge", "drift repaired")
+	s.edgeLogs("drift repaired")
 	if !intruders[0].silent() || !intruders[1].silent() || !permitted.alive() {
 		t.Error("a connection that the policy refuses goes on, or one that it permits does not")
 	}
@@ -223,7 +222,7 @@ func TestDamagedStateNeverOpensTheMachine(t *testing.T) {
 	s.agent(s.edge)
 	s.until("the agent answers", func() bool { return s.local().Agent })
 	s.nft(s.edge, "flush ruleset")
-	s.logged("edge", "drift repaired")
+	s.edgeLogs("drift repaired")
 	s.closed(s.office, good, edgeSSH)
 	s.serve()
 	s.await(lab.Settled(1))
@@ -278,9 +277,4 @@ func (s *site) get(route string) string {
 	defer func() { _ = conn.Close() }()
 	must(fmt.Fprintf(conn, "%s %s HTTP/1.0\r\n\r\n", http.MethodGet, route))
 	return string(must(io.ReadAll(conn)))
-}
-
-func (s *site) edgeStatus() api.DeviceStatus {
-	devices := s.status().Devices
-	return devices[slices.IndexFunc(devices, func(d api.DeviceStatus) bool { return d.Name == "edge" })]
 }

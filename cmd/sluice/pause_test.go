@@ -45,10 +45,11 @@ func TestPauseStopsFilteringAndKeepsNAT(t *testing.T) {
 
 			s.reboot()
 			s.onEdge("load")
-			if kind == "enrolled" {
+			switch kind {
+			case "enrolled":
 				s.agent(s.edge)
 				s.until("the agent answers", func() bool { return s.local().Agent })
-			} else if kind == "standalone" {
+			case "standalone":
 				s.standAlone(policy)
 			}
 			intruder := s.connect(s.office, bad, s.edge, "10.1.0.1:1001")
@@ -125,9 +126,9 @@ func TestBlocksOutlastAgentAndServer(t *testing.T) {
 			}
 			s.open(s.office, good, edgeSSH)
 			s.closed(s.office, bad, edgeSSH)
-			s.logged("edge", "cause=block source="+bad)
+			s.edgeLogs("cause=block source="+bad)
 			s.nft(s.edge, "flush set inet sluice blocked_v4")
-			s.logged("edge", "changes to set blocked_v4")
+			s.edgeLogs("changes to set blocked_v4")
 			s.closed(s.office, bad, edgeSSH)
 
 			// A short block around the long one ends with neither a server nor an agent, and the long one stays.
@@ -182,7 +183,7 @@ rules:
 		`verdict=drop cause=default source=10.2.0.10 dest=10.4.0.10 service=tcp/23 in=eth1 out=eth2 source_zones=guest`,
 		`verdict=drop cause=limit source=10.1.0.11`,
 	} {
-		s.logged("edge", line)
+		s.edgeLogs(line)
 	}
 	s.until("the server has them", func() bool { return strings.Contains(s.run("log", "--denied"), "10.2.0.10") })
 
@@ -211,7 +212,7 @@ rules:
 	s.agent(s.edge)
 	hits(502)
 	s.nft(s.edge, "flush ruleset")
-	s.logged("edge", "drift repaired")
+	s.edgeLogs("drift repaired")
 	s.closed(s.office, good, edgeWeb)
 	hits(503)
 }

@@ -88,7 +88,7 @@ func (m *Machine) run(p *program.Program, rules *nft.Ruleset, members program.Me
 		}
 	}
 	if r.Operations, err = m.kernel.Apply(rules.With(m.overrides)); err != nil {
-		if watched {
+		if !hadTable && m.running == nil {
 			err = errors.Join(err, m.kernel.Remove())
 		}
 		return r, err
