@@ -3,11 +3,13 @@ package server
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"maps"
 	"reflect"
 	"slices"
 	"time"
 
+	"sluice/internal/addrset"
 	"sluice/internal/api"
 	"sluice/internal/live"
 	"sluice/internal/resolve"
@@ -22,9 +24,18 @@ type stream[Message any] struct {
 	send func(Message) error
 }
 
-const maxReportText = 4096
+// The limits on what a report can make the server keep, and work with at every change.
+const (
+	maxReportText     = 4096
+	maxReportedRanges = 4096
+)
 
 func (d *draft) hear(name string, report api.Report) {
+	if report.Addresses.Len() > maxReportedRanges {
+		// Holds allow for addresses that are unknown, but not for a list that is cut short.
+		report.Addresses = addrset.Set{}
+		report.Warning = fmt.Sprintf("it reports more than %d ranges of addresses, so none of them count; %s", maxReportedRanges, report.Warning)
+	}
 	report.Error, report.Warning, report.Drift.What = clip(report.Error, maxReportText), clip(report.Warning, maxReportText), clip(report.Drift.What, maxReportText)
 	c := d.contacts[name]
 	c.seen, c.report = time.Now().UTC(), report

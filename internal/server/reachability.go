@@ -22,22 +22,19 @@ type reachability struct {
 	servers []string
 	// addresses is what every device lets them through to.
 	addresses []netip.AddrPort
-	// replicas has the best of each replica's servers.
-	replicas []string
+	// shared says that there are several replicas.
+	shared bool
 }
 
 // reachOf puts the replicas together. The addresses are the same whichever of them is asking, and so are the programs.
 func reachOf(self store.Replica, replicas []store.Replica) (r reachability) {
-	add := func(list []string, more ...string) []string {
-		for _, server := range more {
-			if !slices.Contains(list, server) {
-				list = append(list, server)
+	r.shared = len(replicas) > 1
+	for _, replica := range append([]store.Replica{self}, replicas...) {
+		for _, server := range replica.Servers {
+			if !slices.Contains(r.servers, server) {
+				r.servers = append(r.servers, server)
 			}
 		}
-		return list
-	}
-	for _, replica := range append([]store.Replica{self}, replicas...) {
-		r.servers, r.replicas = add(r.servers, replica.Servers...), add(r.replicas, replica.Servers[0])
 		r.addresses = append(r.addresses, replica.Addresses...)
 	}
 	r.addresses = slices.Compact(slices.SortedFunc(slices.Values(r.addresses), netip.AddrPort.Compare))
@@ -46,9 +43,11 @@ func reachOf(self store.Replica, replicas []store.Replica) (r reachability) {
 
 // context returns what a client needs in order to use a token.
 func (r reachability) context(authority pki.Authority, token string) api.Context {
-	c := api.Context{Server: "https://" + r.replicas[0], CA: string(authority.Certificate), Token: token}
-	for _, server := range r.replicas[1:] {
-		c.Servers = append(c.Servers, "https://"+server)
+	c := api.Context{Server: "https://" + r.servers[0], CA: string(authority.Certificate), Token: token}
+	if r.shared {
+		for _, server := range r.servers[1:] {
+			c.Servers = append(c.Servers, "https://"+server)
+		}
 	}
 	return c
 }

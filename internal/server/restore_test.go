@@ -1,6 +1,7 @@
 package server
 
 import (
+	"database/sql"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -11,17 +12,37 @@ import (
 
 	"sluice/internal/addrset"
 	"sluice/internal/api"
+	"sluice/internal/policy"
 	"sluice/internal/resolve"
 )
+
+func TestWhatCannotBeStoredIsNotHandedOut(t *testing.T) {
+	r := serving(t)
+	agent := r.connect(r.enrol("db"))
+	db := must(sql.Open("sqlite", filepath.Join(r.dir, "sluice.db")+"?_pragma=busy_timeout(30000)"))
+	defer func() { _ = db.Close() }()
+	must(db.ExecContext(t.Context(), `CREATE TRIGGER full_disk BEFORE INSERT ON history BEGIN SELECT RAISE(FAIL, 'disk is full'); END`))
+	changed := strings.Replace(twoHosts, "tcp/5432", "tcp/3306", 1)
+	refused(r, r.admin.Token, "POST /v1/apply", api.Proposal{Files: []policy.File{{Name: "p.yaml", Text: changed}}}, http.StatusInternalServerError, "was not made")
+	refused(r, r.admin.Token, "POST /v1/block", api.BlockRequest{Addresses: []string{"203.0.113.1"}}, http.StatusInternalServerError, "disk is full")
+	if st := get[api.Status](r, "/v1/status"); st.Revision != 1 || !st.Converged || st.Blocks != 0 {
+		t.Errorf("the failed changes left %+v", st)
+	}
+	must(db.ExecContext(t.Context(), `DROP TRIGGER full_disk`))
+	r.apply(strings.Replace(twoHosts, "tcp/5432", "tcp/6379", 1))
+	if h := next(t, agent.programs, nil); h.Serial != agent.report.Serial+1 || !strings.Contains(string(h.Program), "6379") {
+		t.Errorf("the agent was handed %s", h.Program)
+	}
+}
 
 func TestRestoredServerTakesNothingBack(t *testing.T) {
 	t.Parallel()
 	feeds := t.TempDir()
 	list, backup := filepath.Join(feeds, "bad.txt"), filepath.Join(feeds, "backup")
-	policy := strings.Replace(twoHosts, "groups:\n", "groups:\n  bad: {type: feed, members: bad.txt}\n", 1) + `  - {action: drop, source: "net:+bad", dest: fw, priority: -1}` + "\n"
+	text := strings.Replace(twoHosts, "groups:\n", "groups:\n  bad: {type: feed, members: bad.txt}\n", 1) + `  - {action: drop, source: "net:+bad", dest: fw, priority: -1}` + "\n"
 	must(0, os.WriteFile(list, []byte("203.0.113.1\n"), 0o600))
 	r := start(t, Config{Sources: resolve.Config{FeedDir: feeds}})
-	r.apply(policy)
+	r.apply(text)
 	db := r.connect(r.enrol("db"))
 	r.connect(r.enrol("web-main")).hangUp()
 	db.hangUp()
@@ -59,7 +80,7 @@ func TestRestoredServerTakesNothingBack(t *testing.T) {
 	}
 
 	// A program that the device was still taking when the server was lost has the serial of the next one here.
-	r.apply(policy + "  - {action: drop, source: lan, dest: fw}\n")
+	r.apply(text + "  - {action: drop, source: lan, dest: fw}\n")
 	db.report.Serial, db.report.Program = db.report.Serial+1, "from the lost server"
 	if r.tell(db); !strings.Contains(get[api.Status](r, "/v1/status").Devices[0].Error, "never issued") {
 		t.Error("a program that the server never issued goes unnoticed")

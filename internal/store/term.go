@@ -8,19 +8,26 @@ import (
 	"errors"
 	"net/netip"
 	"time"
+
+	"sluice/internal/pki"
 )
 
 // Replica is one server process on the database.
 type Replica struct {
-	// Peer is where other replicas reach it, as host:port. The first is its name.
+	// Peer is where other replicas reach it, as host:port.
 	Peer []string `json:"peer"`
 	// Servers is what agents are told to dial, and Addresses what every device lets them through to.
 	Servers   []string         `json:"servers"`
 	Addresses []netip.AddrPort `json:"addresses"`
 }
 
-// Name tells the replica from the others.
-func (r Replica) Name() string { return r.Peer[0] }
+// Name tells the replica from the others, even from one that has some of the same addresses.
+func (r Replica) Name() string {
+	if len(r.Peer) == 1 {
+		return r.Peer[0]
+	}
+	return r.Peer[0] + "+" + pki.Hash(encode(r.Peer))[:6]
+}
 
 // forgetAfter is how long a replica that has stopped is still counted on to return.
 const forgetAfter = 24 * time.Hour
