@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"net/url"
 	"slices"
 	"strings"
 	"time"
@@ -30,7 +29,7 @@ func (s *session) enroll() *cobra.Command {
 			case request.Uses <= 0:
 				return usage("--uses must be above zero")
 			}
-			token, err := post[api.Token](ctx, s, "/v1/devices/"+url.PathEscape(args[0])+"/enroll", request)
+			token, err := post[api.Token](ctx, s, "/v1/devices/"+segment(args[0])+"/enroll", request)
 			if err != nil {
 				return err
 			}
@@ -59,7 +58,7 @@ func (s *session) devices() *cobra.Command {
 					return err
 				}
 			}
-			retired, err := post[api.Device](ctx, s, "/v1/devices/"+url.PathEscape(args[0])+"/retire", api.Nothing{})
+			retired, err := post[api.Device](ctx, s, "/v1/devices/"+segment(args[0])+"/retire", api.Nothing{})
 			if err != nil {
 				return err
 			}

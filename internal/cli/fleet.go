@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"io"
-	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -192,7 +191,7 @@ func (s *session) rollout() *cobra.Command {
 					return err
 				}
 			}
-			status, err := post[api.Status](ctx, s, "/v1/devices/"+url.PathEscape(args[0])+"/skip", api.Nothing{})
+			status, err := post[api.Status](ctx, s, "/v1/devices/"+segment(args[0])+"/skip", api.Nothing{})
 			if err != nil {
 				return err
 			}

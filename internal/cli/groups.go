@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"net/url"
 	"slices"
 	"strconv"
 
@@ -38,7 +37,7 @@ func (s *session) groups() *cobra.Command {
 			if isLocal {
 				g, err = localGroup(state, args[0])
 			} else {
-				g, err = get[api.Group](ctx, s, "/v1/groups/"+url.PathEscape(args[0]))
+				g, err = get[api.Group](ctx, s, "/v1/groups/"+segment(args[0]))
 			}
 			if err != nil {
 				return err
@@ -61,7 +60,7 @@ func (s *session) groups() *cobra.Command {
 
 	act := func(verb, short string) *cobra.Command {
 		return s.command(verb+" GROUP", short, "sluice groups "+verb+" cdn", 1, 1, func(ctx context.Context, args []string) error {
-			g, err := post[api.Group](ctx, s, "/v1/groups/"+url.PathEscape(args[0])+"/"+verb, api.Nothing{})
+			g, err := post[api.Group](ctx, s, "/v1/groups/"+segment(args[0])+"/"+verb, api.Nothing{})
 			if err == nil {
 				err = report(s, g, func() { s.printGroup(g) })
 			}

@@ -60,8 +60,8 @@ func (s *session) backup() *cobra.Command {
 			if out, ok := s.stdout.(*os.File); path == "-" && (s.json || ok && term.IsTerminal(int(out.Fd()))) {
 				return usage("a backup goes to standard output only through a pipe, and without --json; name a file")
 			}
-			if info, err := os.Stat(path); path != "-" && err == nil && !info.Mode().IsRegular() {
-				return fmt.Errorf(`%s is not a regular file; name a file, or "-" for standard output`, path)
+			if err := checkOutput(path); err != nil && path != "-" {
+				return fmt.Errorf(`%w, or "-" for standard output`, err)
 			}
 			client, err := s.client()
 			if err != nil {

@@ -7,6 +7,9 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"os"
+	"strconv"
+	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -26,7 +29,7 @@ func (s *session) tokens() *cobra.Command {
 		})
 	revoke := s.command("revoke NAME", "Make a token stop working at once", "sluice tokens revoke ci", 1, 1,
 		func(ctx context.Context, args []string) error {
-			revoked, err := call[api.TokenInfo](ctx, s, http.MethodDelete, "/v1/tokens/"+url.PathEscape(args[0]), api.Nothing{})
+			revoked, err := call[api.TokenInfo](ctx, s, http.MethodDelete, "/v1/tokens/"+segment(args[0]), api.Nothing{})
 			if err != nil {
 				return err
 			}
@@ -43,6 +46,9 @@ func (s *session) createToken() *cobra.Command {
 		func(ctx context.Context, args []string) error {
 			if request.Name = args[0]; !request.Role.IsOperator() {
 				return usage("--role must be read, apply or admin")
+			}
+			if err := checkOutput(output); err != nil {
+				return err
 			}
 			token, err := post[api.NewToken](ctx, s, "/v1/tokens", request)
 			if err != nil {
@@ -61,6 +67,22 @@ func (s *session) createToken() *cobra.Command {
 	durationVar(f, &request.TTL, "ttl", 0, "how long it works (default until it is revoked)")
 	f.StringVarP(&output, "output", "o", "", "write a context `file` with the token, and print no secret")
 	return cmd
+}
+
+// checkOutput refuses a path that disk.Replace must not be given: it would put a file in the place of a link or a device.
+func checkOutput(path string) error {
+	if info, err := os.Lstat(path); err == nil && !info.Mode().IsRegular() {
+		return fmt.Errorf("%s is a directory, a link or a device; name a plain file", path)
+	}
+	return nil
+}
+
+// segment makes a name one part of a route, even if it is empty or only dots.
+func segment(name string) string {
+	if strings.Trim(name, ".") == "" {
+		name = strconv.Quote(name)
+	}
+	return url.PathEscape(name)
 }
 
 func (s *session) printTokens(tokens []api.TokenInfo) {

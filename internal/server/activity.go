@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"maps"
+	"net/http"
 	"slices"
 	"strings"
 	"sync"
@@ -168,6 +169,9 @@ func (st *state) asked(name string) ([]string, error) {
 		scope = policy.Scope{name}
 		if err := checkScope(st.revision, st.fleet, scope); err != nil {
 			return nil, err
+		}
+		if !strings.ContainsAny(name, "=*") && !st.fleet.Devices[name].Enrolled {
+			return nil, refuse(http.StatusNotFound, `no machine is enrolled as %s; see "sluice devices list"`, name)
 		}
 	}
 	return slices.DeleteFunc(st.fleet.Names(), func(name string) bool { return !st.fleet.Devices[name].Enrolled || !st.picks(scope, name) }), nil

@@ -5,9 +5,9 @@ import "sluice/internal/api"
 // The limits on a request's body.
 const (
 	maxPolicyBytes = 64 << 20
-	// maxActivityBytes has room for the counters of 100,000 rules.
-	maxActivityBytes = 16 << 20
-	maxSmallBytes    = 1 << 20
+	// maxAgentBytes has room for the counters of 100,000 rules, or for all the blocks that there can be.
+	maxAgentBytes = 16 << 20
+	maxSmallBytes = 1 << 20
 	// maxStrangerBytes is for whoever has yet to show a credential.
 	maxStrangerBytes = 4 << 10
 )
@@ -63,7 +63,7 @@ var doors = map[string]door{
 
 	"POST " + api.JoinRoute:     {api.JoinRole, maxStrangerBytes},
 	"POST " + api.ProgramsRoute: forAgents,
-	"POST " + api.SetsRoute:     forAgents,
+	"POST " + api.SetsRoute:     {api.AgentRole, maxAgentBytes},
 	"POST " + api.ReportRoute:   forAgents,
-	"POST " + api.ActivityRoute: {api.AgentRole, maxActivityBytes},
+	"POST " + api.ActivityRoute: {api.AgentRole, maxAgentBytes},
 }

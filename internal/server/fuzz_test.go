@@ -2,6 +2,8 @@ package server
 
 import (
 	"encoding/json"
+	"maps"
+	"slices"
 	"testing"
 	"time"
 
@@ -48,6 +50,27 @@ func FuzzBlocks(f *testing.F) {
 		must(0, json.Unmarshal(must(json.Marshal(ledger{Blocks: blocks})), &stored))
 		if blocks[0].Addrs.Len() != 1 || !stored.Blocks[0].Addrs.Equal(blocks[0].Addrs) {
 			t.Errorf("%q is read as %v, and stored as %v", text, blocks[0].Addrs, stored.Blocks[0].Addrs)
+		}
+	})
+}
+
+func FuzzCountValues(f *testing.F) {
+	for _, seed := range []string{`{"a": [1, 2, {}], "b\\": "\",{["}`, `[[],[]]`, `"x"`} {
+		f.Add(seed)
+	}
+	var inside func(v any) int
+	inside = func(v any) (n int) {
+		list, _ := v.([]any)
+		object, _ := v.(map[string]any)
+		for _, member := range slices.AppendSeq(list, maps.Values(object)) {
+			n += 1 + inside(member)
+		}
+		return n
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		var v any
+		if json.Unmarshal([]byte(text), &v) == nil && countValues([]byte(text)) < inside(v) || countValues(must(json.Marshal(text))) != 0 {
+			t.Errorf("%q is miscounted", text)
 		}
 	})
 }

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"net/http"
 
 	"sluice/internal/api"
@@ -56,7 +57,10 @@ func fail(w http.ResponseWriter, err error) {
 }
 
 func read[In any](r *http.Request) (in In, err error) {
-	err = json.NewDecoder(r.Body).Decode(&in)
+	data, err := io.ReadAll(r.Body)
+	if err == nil {
+		err = decode(data, &in, maxAgentValues)
+	}
 	if large, ok := errors.AsType[*http.MaxBytesError](err); ok {
 		return in, tooLarge(large.Limit)
 	}

@@ -48,6 +48,11 @@ func TestLargeBodiesAreRefusedUnread(t *testing.T) {
 		}
 	}
 
+	empties := json.RawMessage(`{"files": [` + strings.Repeat("{},", maxAgentValues/2) + `{}]}`)
+	refused(r, r.admin.Token, "POST /v1/plan", empties, http.StatusBadRequest, "more than 100000 values")
+	refused(r, agent, "POST "+api.ActivityRoute, empties, http.StatusBadRequest, "more than 1000000 values")
+	refused(r, r.admin.Token, "POST /v1/plan", map[string]int{"fils": 1}, http.StatusUnprocessableEntity, "body.fils")
+
 	// A body that does not say how long it is, and never ends.
 	transport := &http.Transport{TLSClientConfig: r.tls, ForceAttemptHTTP2: true}
 	defer transport.CloseIdleConnections()

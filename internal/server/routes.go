@@ -79,6 +79,7 @@ func openAPI() huma.Config {
 	config := huma.DefaultConfig("Sluice", "1")
 	// The documentation page loads scripts from elsewhere, and links to schemas would clutter every answer.
 	config.DocsPath, config.SchemasPath, config.CreateHooks = "", "", nil
+	config.Formats, config.Transformers = map[string]huma.Format{"application/json": operatorFormat, "json": operatorFormat}, []huma.Transformer{briefly}
 	config.Components.Schemas = huma.NewMapRegistry("#/components/schemas/", func(t reflect.Type, hint string) string {
 		for t.Kind() == reflect.Pointer {
 			t = t.Elem()
