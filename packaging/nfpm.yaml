@@ -20,7 +20,7 @@ umask: 0o022
 contents:
   - {src: "${STAGE}/sluice", dst: /usr/bin/sluice, expand: true}
   - {src: packaging/systemd/*.service, dst: /usr/lib/systemd/system/}
-  - {src: ../sluice-load.service, dst: /usr/lib/systemd/system/sysinit.target.wants/sluice-load.service, type: symlink}
+  - {src: ../sluice-load.service, dst: /usr/lib/systemd/system/sysinit.target.wants/sluice-load.service, type: symlink, file_info: {mode: 0o777}}
   - {dst: /etc/sluice, type: dir, file_info: {mode: 0o755}}
   - {src: packaging/agent.env, dst: /etc/sluice/agent.env, type: config|noreplace}
   - {src: packaging/server.env, dst: /etc/sluice/server.env, type: config|noreplace, file_info: {mode: 0o600}}
