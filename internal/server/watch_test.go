@@ -4,6 +4,8 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"os"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -122,4 +124,17 @@ func TestMetricsFollowARollout(t *testing.T) {
 	r.tell(web)
 	r.confirm(db)
 	shows("converged 1", "hold_age_seconds 0", "not rollout_duration_seconds_count 0")
+
+	page, alerts := string(must(os.ReadFile("../../docs/monitoring.md"))), string(must(os.ReadFile("../../packaging/prometheus/alerts.yml")))
+	served := string(r.text(http.MethodGet, "/metrics")) + "# TYPE sluice_certificate_expiry_timestamp_seconds gauge"
+	for _, name := range regexp.MustCompile(`sluice_\w+`).FindAllString(page+alerts, -1) {
+		if !strings.Contains(served, "# TYPE "+name+" ") && !strings.HasPrefix(name, "sluice_agent_") {
+			t.Errorf("%s is described, but not served", name)
+		}
+	}
+	for _, m := range regexp.MustCompile(`# TYPE (sluice_\w+)`).FindAllStringSubmatch(served, -1) {
+		if !strings.Contains(page, "`"+m[1]+"`") {
+			t.Errorf("%s is served, but not described", m[1])
+		}
+	}
 }
