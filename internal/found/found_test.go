@@ -2,6 +2,10 @@ package found
 
 import (
 	"fmt"
+	"math/big"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -126,6 +130,12 @@ func TestUFWKeepsTheOperatorsIdenticalRules(t *testing.T) {
 	wanted := []program.Opening{opening(222, 222, "10.1.0.0/24"), opening(223, 223, "10.1.0.0/24"), opening(224, 224, "10.1.0.0/24")}
 	b.call("open", wanted...)
 	b.expect("opened", "10.1.0.10>10.4.0.10:222 10.1.0.10>10.4.0.10:223 10.1.0.10>10.4.0.10:224", "")
+
+	// An agent in another network namespace, as in the demo, sees the same files.
+	b.wrapper = "unshare --net"
+	b.call("narrow")
+	b.wrapper = ""
+	b.sh("grep -q 'dport 224' /etc/ufw/user.rules")
 
 	// An opening that a disabled ufw remembers would come back with it.
 	b.sh("ufw disable")
@@ -252,6 +262,49 @@ func TestManySourcesAreWidenedToOnePrefix(t *testing.T) {
 	got := fmt.Sprint(rulesFor([]program.Opening{opening(22, 22, append(sources, "2001:db8::1-2001:db8::2")...)}))
 	if want := "[tcp/22 from 10.1.16.0/20 for forge tcp/22 from 2001:db8::1/128 for forge tcp/22 from 2001:db8::2/128 for forge]"; got != want {
 		t.Errorf("got %s", got)
+	}
+}
+
+func TestPlansNeitherLeakNorInterrupt(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 1))
+	some := func() (openings []program.Opening) {
+		for range random.IntN(4) {
+			port, host := uint16(1+random.IntN(3)), random.IntN(6)
+			o := opening(port, port+uint16(random.IntN(2)), fmt.Sprintf("10.0.0.%d-10.0.0.%d", host, host+random.IntN(3)))
+			if o.Published = random.IntN(2) == 0; random.IntN(3) == 0 {
+				o = bound(fmt.Sprintf("10.4.0.%d", random.IntN(2)), o)
+			}
+			openings = append(openings, o)
+		}
+		return openings
+	}
+	// accepted has a bit for each flow of a small world.
+	accepted := func(rules []rule) (bits big.Int) {
+		for i := range 2 * 2 * 4 * 8 {
+			dest, source := netip.AddrFrom4([4]byte{10, 4, 0, byte(i >> 1 & 1)}), netip.AddrFrom4([4]byte{10, 0, 0, byte(i >> 4)})
+			if slices.ContainsFunc(rules, func(r rule) bool {
+				return r.translated == (i&1 == 1) && (!r.dest.IsValid() || r.dest == dest) && r.ports.Contains(uint16(1+i>>2&3)) && r.source.Contains(source)
+			}) {
+				bits.SetBit(&bits, i, 1)
+			}
+		}
+		return bits
+	}
+	follow := func(have, wanted []rule, g goal) []rule {
+		p := place{needs: func(rule) bool { return true }}
+		for _, r := range have {
+			p.have = append(p.have, tagged{rule: r})
+		}
+		add, remove := p.plan(wanted, g)
+		return append(slices.DeleteFunc(slices.Clone(have), func(r rule) bool { return slices.Contains(remove, tagged{rule: r}) }), add...)
+	}
+	for range 500 {
+		old, next := rulesFor(some()), rulesFor(some())
+		between := follow(old, next, narrowed)
+		was, want, mid, end := accepted(old), accepted(next), accepted(between), accepted(follow(between, next, exact))
+		if mid.Cmp(new(big.Int).And(&was, &want)) != 0 || end.Cmp(&want) != 0 {
+			t.Fatalf("from %v to %v goes by %v", old, next, between)
+		}
 	}
 }
 

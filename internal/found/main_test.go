@@ -64,6 +64,8 @@ func TestMain(m *testing.M) {
 type bench struct {
 	t               *testing.T
 	client, machine *lab.Node
+	// wrapper is a command that calls are made under.
+	wrapper string
 }
 
 const translation = `nft -f - <<'END'
@@ -85,7 +87,7 @@ func newBench(t *testing.T, setup string) *bench {
 	}
 	l := lab.New()
 	t.Cleanup(l.Close)
-	b := &bench{t, l.Node("client"), l.Node("machine").Forward().Boot().Answer(222, 223, 224)}
+	b := &bench{t: t, client: l.Node("client"), machine: l.Node("machine").Forward().Boot().Answer(222, 223, 224)}
 	containers := l.Node("containers").Answer(80)
 	l.Link(b.client.Port("eth0", "10.1.0.10/8", "10.1.1.10/8", "10.2.0.10/8", "2001:db8:1::10/32", "2001:db8:2::10/32"),
 		b.machine.Port("eth0", "10.4.0.10/8", "10.4.0.11/8", "2001:db8:4::10/32"))
@@ -111,7 +113,7 @@ func (b *bench) try(method string, openings ...program.Opening) (r result) {
 	b.t.Helper()
 	request, _ := json.Marshal(call{method, openings})
 	self, _ := os.Executable()
-	out := b.sh(fmt.Sprintf("GORACE=atexit_sleep_ms=0 %s='%s' %s", callVariable, request, self))
+	out := b.sh(fmt.Sprintf("GORACE=atexit_sleep_ms=0 %s='%s' %s %s", callVariable, request, b.wrapper, self))
 	if err := json.Unmarshal([]byte(out), &r); err != nil {
 		b.t.Fatalf("%v: %s", err, out)
 	}

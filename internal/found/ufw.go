@@ -77,10 +77,21 @@ func ufwArgs(verb string, r rule, sourcePorts string) []string {
 	return append(args, "to", dest, "port", colonPorts(r.ports), "comment", r.tag())
 }
 
+// inMachinesNetwork reports whether the machine's files are about this network namespace. An agent in
+// another, such as the demo's, would otherwise take a running ufw for a disabled one and empty it of openings.
+func inMachinesNetwork() bool {
+	own, _ := os.Readlink("/proc/self/ns/net")
+	machines, err := os.Readlink("/proc/1/ns/net")
+	return err == nil && own == machines
+}
+
 func (v *view) readUFW() {
 	for _, family := range packet.Families {
-		text, err := os.ReadFile(ufwFiles[family])
 		active := slices.Contains(v.ufwFamilies, family)
+		if !active && !inMachinesNetwork() {
+			continue
+		}
+		text, err := os.ReadFile(ufwFiles[family])
 		if err != nil {
 			if active || !errors.Is(err, fs.ErrNotExist) {
 				v.blind = append(v.blind, problem{UFW, err})
