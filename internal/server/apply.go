@@ -95,7 +95,7 @@ func revise(fleet *rollout.Fleet, current, next *analyze.Revision) (changed bool
 }
 
 func (s *server) plan(ctx context.Context, p api.Proposal) (api.Plan, error) {
-	next, err := s.check(ctx, p)
+	next, err := s.checkBeside(ctx, p)
 	if err != nil {
 		return api.Plan{}, err
 	}
@@ -108,7 +108,7 @@ func (s *server) plan(ctx context.Context, p api.Proposal) (api.Plan, error) {
 
 func (s *server) apply(ctx context.Context, p api.Proposal) (api.Plan, error) {
 	for {
-		next, err := s.check(ctx, p)
+		next, err := s.checkBeside(ctx, p)
 		if err != nil {
 			return api.Plan{}, err
 		}
@@ -116,7 +116,7 @@ func (s *server) apply(ctx context.Context, p api.Proposal) (api.Plan, error) {
 		if failed != nil {
 			return api.Plan{}, next.Unresolved(failed)
 		}
-		switch t, err := s.adopt(ctx, p, next, groups); {
+		switch t, err := s.adoptBeside(ctx, p, next, groups); {
 		case err == nil:
 			// The closings are on their way already: putting the change into words delays nothing.
 			return s.describe(t, next), nil

@@ -29,10 +29,10 @@ func (s *server) routes() *router {
 	s.blockRoutes(a)
 	s.activityRoutes(a)
 	route(a, "POST /v1/plan", "Show what a policy would change", func(ctx context.Context, in *body[api.Proposal]) (api.Plan, error) {
-		return s.planBeside(ctx, in.Body)
+		return s.plan(ctx, in.Body)
 	})
 	route(a, "POST /v1/apply", "Store a policy and roll it out", func(ctx context.Context, in *body[api.Proposal]) (api.Plan, error) {
-		return s.applyBeside(ctx, in.Body)
+		return s.apply(ctx, in.Body)
 	})
 	route(a, "GET /v1/status", "Show the fleet", func(context.Context, *struct{}) (api.Status, error) { return s.status(), nil })
 	route(a, "GET /v1/progress", "List a rollout's steps", func(ctx context.Context, in *struct {

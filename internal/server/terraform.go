@@ -50,40 +50,44 @@ func (s *server) withTerraform(others http.Handler) http.Handler {
 	})
 }
 
-// planBeside and applyBeside are plan and apply for an operator, whose proposal leaves Terraform's objects as they are.
-func (s *server) planBeside(ctx context.Context, p api.Proposal) (api.Plan, error) {
-	return s.besideTerraform(ctx, p, s.plan)
+// checkBeside is check for an operator, whose proposal leaves Terraform's objects as they are.
+func (s *server) checkBeside(ctx context.Context, sent api.Proposal) (next candidate, err error) {
+	for {
+		base, p := s.current.Load().revision, sent
+		var warnings policy.Problems
+		switch {
+		case p.Settings != nil:
+		case p.Rollback != 0:
+			var old api.Export
+			if old, err = s.export(ctx, p.Rollback); err == nil {
+				p.Files, warnings, err = s.terraform.Restore(p.Rollback, old.Files)
+			}
+		default:
+			p.Files, err = s.terraform.Complete(p.Files)
+		}
+		if err != nil {
+			return next, err
+		}
+		// If a revision came between, the files may hold an older one of Terraform's.
+		if next, err = s.check(ctx, p); next.base == base {
+			next.warnings = append(warnings, next.warnings...)
+			return next, s.terraform.Blame(err)
+		}
+	}
 }
 
-func (s *server) applyBeside(ctx context.Context, p api.Proposal) (api.Plan, error) {
+// adoptBeside is adopt for an operator, whose revision must not stand in the way of writes that Terraform has been promised.
+func (s *server) adoptBeside(ctx context.Context, p api.Proposal, next candidate, groups map[string]live.Group) (transition, error) {
 	defer s.terraform.Hold()()
 	if p.Settings != nil {
-		// A setting has to pass with all that Terraform has been promised.
+		// Admit knows only the stored settings. If this publishes anything, the setting is checked again on top of it.
 		if err := s.terraform.Flush(ctx); err != nil {
 			s.log.Error("Terraform's writes could not be published ahead of a setting", "error", err)
 		}
+	} else if err := s.terraform.Admit(ctx, next.Files); err != nil {
+		return transition{}, err
 	}
-	return s.besideTerraform(ctx, p, s.apply)
-}
-
-func (s *server) besideTerraform(ctx context.Context, p api.Proposal, act func(context.Context, api.Proposal) (api.Plan, error)) (plan api.Plan, err error) {
-	var warnings policy.Problems
-	switch {
-	case p.Settings != nil:
-	case p.Rollback != 0:
-		var old api.Export
-		if old, err = s.export(ctx, p.Rollback); err == nil {
-			p.Files, warnings, err = s.terraform.Restore(ctx, p.Rollback, old.Files)
-		}
-	default:
-		p.Files, err = s.terraform.Complete(ctx, p.Files)
-	}
-	if err != nil {
-		return plan, err
-	}
-	plan, err = act(ctx, p)
-	plan.Warnings = append(warnings, plan.Warnings...)
-	return plan, s.terraform.Blame(err)
+	return s.adopt(ctx, p, next, groups)
 }
 
 // terraformFleet is the server as the Terraform API sees it.

@@ -55,11 +55,12 @@ type Adapter struct {
 
 	current atomic.Pointer[state]
 	lastID  atomic.Int64
-	// turn is held while a write is judged and stored, and while a revision is made by anyone.
+	// turn is held while a write is judged and stored, and while anyone stores a revision.
 	turn     sync.Mutex
 	arrivals chan *write
 	// revised tells of an operator's revision, which may be what a write is waiting for.
 	revised chan struct{}
+	lookups *lookups
 }
 
 // Open returns an adapter that goes on from the record that was last saved, or from nil.
@@ -68,7 +69,7 @@ func Open(fleet Fleet, saved []byte, timing Timing, log *slog.Logger) (*Adapter,
 	if err != nil {
 		return nil, fmt.Errorf("reading the stored Terraform objects: %w", err)
 	}
-	a := &Adapter{fleet: fleet, log: log, arrivals: make(chan *write, 64), revised: make(chan struct{}, 1), timing: Timing{
+	a := &Adapter{fleet: fleet, log: log, lookups: newLookups(fleet), arrivals: make(chan *write, 64), revised: make(chan struct{}, 1), timing: Timing{
 		Quiet: cmp.Or(timing.Quiet, 2*time.Second), MaxDelay: cmp.Or(timing.MaxDelay, 30*time.Second),
 		Patience: cmp.Or(timing.Patience, 5*time.Second), MaxWait: cmp.Or(timing.MaxWait, time.Minute),
 	}}
@@ -102,9 +103,11 @@ func (a *Adapter) Run(ctx context.Context) {
 		case w := <-a.arrivals:
 			waiting = append(waiting, w)
 		case <-a.revised:
-			for _, w := range waiting {
-				w.tried = nil
-			}
+			retry(waiting)
+		case result := <-a.lookups.finished:
+			a.lookups.take(result)
+			progress = time.Now()
+			retry(waiting)
 		case <-timer:
 		}
 		for len(a.arrivals) > 0 {
@@ -124,6 +127,9 @@ func (a *Adapter) Run(ctx context.Context) {
 			}
 			return late
 		})
+		if len(waiting) == 0 {
+			clear(a.lookups.results)
+		}
 		if !unpublished.IsZero() && !time.Now().Before(publishAt) {
 			if err := a.publish(ctx); err == nil {
 				unpublished = time.Time{}
@@ -135,10 +141,22 @@ func (a *Adapter) Run(ctx context.Context) {
 	}
 }
 
+func retry(waiting []*write) {
+	for _, w := range waiting {
+		w.tried = nil
+	}
+}
+
 func earlier(a, b time.Time) time.Time { return slices.MinFunc([]time.Time{a, b}, time.Time.Compare) }
+
+// lookupWait is the longest that a write waits while a group is being resolved. It outlasts the time that a download gets.
+const lookupWait = 10 * time.Minute
 
 // deadline moves on while other writes are being stored: the awaited one may be in the client's queue behind them.
 func (a *Adapter) deadline(w *write, progress time.Time) time.Time {
+	if len(a.lookups.underWay) > 0 {
+		return w.arrived.Add(lookupWait)
+	}
 	from := w.arrived
 	if progress.After(from) {
 		from = progress
@@ -181,7 +199,7 @@ func (a *Adapter) Flush(ctx context.Context) error {
 func (a *Adapter) resolve(ctx context.Context, p *policy.Policy, s *state) (groups map[string]live.Group, failed []live.Group) {
 	specs, kept := p.LiveSpecs(), map[string]live.Group{}
 	for name, g := range s.groups {
-		if spec, named := specs[name]; named && g.Spec.SameMembers(spec) && !a.fleetHas(g) {
+		if spec, named := specs[name]; named && g.Spec.SameMembers(spec) && !fleetHas(a.fleet, name, spec) {
 			g.Spec = spec
 			kept[name] = g
 			delete(specs, name)
@@ -190,9 +208,4 @@ func (a *Adapter) resolve(ctx context.Context, p *policy.Policy, s *state) (grou
 	groups, failed = a.fleet.Resolve(ctx, specs)
 	maps.Copy(groups, kept)
 	return groups, failed
-}
-
-func (a *Adapter) fleetHas(g live.Group) bool {
-	known, ok := a.fleet.Group(g.Name)
-	return ok && known.Spec.SameMembers(g.Spec)
 }

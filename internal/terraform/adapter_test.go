@@ -134,6 +134,26 @@ func TestAWaitingWriteBlocksNothingAndGoesWithItsClient(t *testing.T) {
 	}
 }
 
+func TestASlowSourceHoldsUpOnlyWhatNeedsIt(t *testing.T) {
+	t.Parallel()
+	b := newBench(t, impatient)
+	b.fleet.slow = make(chan struct{})
+	var needy errgroup.Group
+	needy.Go(func() error {
+		return b.send(`PUT address-groups/slow {"name":"slow","type":"asn","members":["64500"]}`)
+	})
+	<-b.fleet.slow
+	needy.Go(func() error { return b.send(`POST rules {"action":"drop","source":["all:+slow"],"dest":["all"]}`) })
+	b.check(b.send(site))
+	b.publish()
+	b.check(b.apply("management: {source: lan, service: ssh}"))
+	b.fleet.slow <- struct{}{}
+	b.check(needy.Wait())
+	if r := b.publish(); len(r.Policy.Rules) != 1 {
+		t.Errorf("the rule is missing from:\n%s", policy.Join(r.Files))
+	}
+}
+
 func TestAMoveInTwoCallsIsOneRevision(t *testing.T) {
 	t.Parallel()
 	b := newBench(t, patient)
@@ -213,7 +233,7 @@ func TestMixingWithAnOperatorDiscardsNothing(t *testing.T) {
 		POST rules {"action":"accept","source":["ops"],"dest":["lan"]}`))
 	const both = "edge 10.9.0.5@eth9 fw tcp/22 accept\nedge 10.9.0.5@eth9 10.1.0.5 tcp/1 accept"
 
-	const withoutOps = "management: {source: lan, service: ssh}"
+	const withoutOps = "management: {source: all, service: ssh}"
 	b.refused(b.apply(withoutOps), `Terraform's rule 1: unknown zone "ops"`)
 	b.expect(both)
 	b.refused(b.apply(withoutOps), `Terraform's rule 1: unknown zone "ops"`)
@@ -233,11 +253,11 @@ func TestMixingWithAnOperatorDiscardsNothing(t *testing.T) {
 	b.expect("edge 10.9.0.5@eth9 10.1.0.5 tcp/1 drop")
 	b.refused(b.apply(exported), "this part belongs to Terraform")
 
-	files, warnings, err := b.adapter.Restore(t.Context(), 1, b.fleet.revisions[0])
+	files, warnings, err := b.adapter.Restore(1, b.fleet.revisions[0])
 	if b.check(err); len(warnings) != 1 || !slices.Equal(files, []policy.File{b.fleet.revisions[0][0], b.publish().Files[1]}) {
 		t.Errorf("a rollback gives %v with the warnings %v", files, warnings)
 	}
-	_, _, err = b.adapter.Restore(t.Context(), 4, b.fleet.revisions[3])
+	_, _, err = b.adapter.Restore(4, b.fleet.revisions[3])
 	b.refused(err, "revision 4 differs from the newest only in Terraform's objects")
 
 	// On a server without Terraform, an export is an ordinary policy, which a first write there leaves whole.

@@ -29,6 +29,8 @@ type fakeFleet struct {
 	record    []byte
 	// sourceDown fails every look-up, and diskFull every Save.
 	sourceDown, diskFull bool
+	// slow, if not nil, hears from a look-up of the group "slow", which then waits to hear back.
+	slow chan struct{}
 }
 
 func (f *fakeFleet) change(change func()) {
@@ -55,6 +57,10 @@ func (f *fakeFleet) Check(_ context.Context, files []policy.File) (*policy.Polic
 }
 
 func (f *fakeFleet) Resolve(_ context.Context, specs map[string]live.Spec) (groups map[string]live.Group, failed []live.Group) {
+	if _, asked := specs["slow"]; asked {
+		f.slow <- struct{}{}
+		<-f.slow
+	}
 	f.Lock()
 	defer f.Unlock()
 	groups = map[string]live.Group{}
@@ -187,13 +193,16 @@ func (b *bench) publish() *analyze.Revision {
 
 // apply does what the server does for "sluice apply".
 func (b *bench) apply(text string) error {
-	defer b.adapter.Hold()()
-	files, err := b.adapter.Complete(b.t.Context(), []policy.File{{Name: "own.yaml", Text: text}})
+	files, err := b.adapter.Complete([]policy.File{{Name: "own.yaml", Text: text}})
 	if err != nil {
 		return err
 	}
 	if _, err = b.fleet.Check(b.t.Context(), files); err != nil {
 		return b.adapter.Blame(err)
+	}
+	defer b.adapter.Hold()()
+	if err := b.adapter.Admit(b.t.Context(), files); err != nil {
+		return err
 	}
 	b.fleet.change(func() { b.fleet.revisions = append(b.fleet.revisions, files) })
 	return nil

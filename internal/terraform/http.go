@@ -148,7 +148,7 @@ func (a *Adapter) echo(k key, o object) fields {
 	}
 	if sent, ok := o.value.(*addressGroup); ok && strings.EqualFold(sent.Type, string(live.ASN)) {
 		g, known := a.fleet.Group(k.Name)
-		if pending, ok := a.current.Load().groups[k.Name]; ok && !a.fleetHas(pending) {
+		if pending, ok := a.current.Load().groups[k.Name]; ok && !fleetHas(a.fleet, k.Name, pending.Spec) {
 			g, known = pending, true
 		}
 		if known {

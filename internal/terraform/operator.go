@@ -34,7 +34,7 @@ func join(own []policy.File, generated policy.File) []policy.File {
 	return append(slices.Clone(own), generated)
 }
 
-// Hold keeps Terraform's writes waiting while an operator's revision is made. Call the result when it is.
+// Hold keeps Terraform's writes waiting while an operator's revision is stored. Call the result when it is.
 func (a *Adapter) Hold() (release func()) {
 	a.turn.Lock()
 	return func() {
@@ -48,7 +48,7 @@ func (a *Adapter) Hold() (release func()) {
 
 // Complete returns an operator's files with Terraform's added as it is now.
 // They may have come from an export, and so hold a copy of it.
-func (a *Adapter) Complete(ctx context.Context, submitted []policy.File) ([]policy.File, error) {
+func (a *Adapter) Complete(submitted []policy.File) ([]policy.File, error) {
 	_, newest := a.fleet.Newest()
 	_, published := split(newest)
 	if published == emptyFile && len(a.current.Load().objects) == 0 {
@@ -74,11 +74,11 @@ func (a *Adapter) Complete(ctx context.Context, submitted []policy.File) ([]poli
 			own = append(own, f)
 		}
 	}
-	return a.beside(ctx, own, published)
+	return join(own, published), nil
 }
 
 // Restore returns the operator's files of an earlier revision, with Terraform's as it is now, and a warning if that was different.
-func (a *Adapter) Restore(ctx context.Context, revision int, old []policy.File) ([]policy.File, policy.Problems, error) {
+func (a *Adapter) Restore(revision int, old []policy.File) ([]policy.File, policy.Problems, error) {
 	_, newest := a.fleet.Newest()
 	ownNow, published := split(newest)
 	own, generated := split(old)
@@ -86,25 +86,27 @@ func (a *Adapter) Restore(ctx context.Context, revision int, old []policy.File) 
 		return nil, nil, refuse(http.StatusConflict,
 			"revision %d differs from the newest only in Terraform's objects, which a rollback leaves alone; apply the earlier configuration with Terraform", revision)
 	}
-	files, err := a.beside(ctx, own, published)
+	files := join(own, published)
 	if generated == published {
-		return files, nil, err
+		return files, nil, nil
 	}
 	return files, policy.Problems{{
 		Pos:     policy.Pos{File: fileName, Line: 1, Column: 1},
 		Message: "Terraform's objects were different in that revision, and stay as they are now",
 		Remedy:  "to take them back too, apply the earlier configuration with Terraform",
-	}}, err
+	}}, nil
 }
 
-// beside joins the two owners' files. The operator's must also pass with what Terraform has written and not yet published.
-func (a *Adapter) beside(ctx context.Context, own []policy.File, published policy.File) ([]policy.File, error) {
+// Admit refuses a revision whose operator's files do not pass with what Terraform has written and
+// not yet published. The caller has called Hold.
+func (a *Adapter) Admit(ctx context.Context, files []policy.File) error {
+	own, published := split(files)
 	if pending, faults := translate(a.current.Load().objects, false); faults == nil && pending.file != published {
 		if _, err := a.fleet.Check(ctx, join(own, pending.file)); err != nil {
-			return nil, blame(err, pending.file)
+			return blame(err, pending.file)
 		}
 	}
-	return join(own, published), nil
+	return nil
 }
 
 // Blame names the objects whose lines in the newest revision an operator's proposal was refused for.

@@ -3,7 +3,6 @@ package terraform
 import (
 	"context"
 	"errors"
-	"maps"
 	"net/http"
 	"slices"
 	"strconv"
@@ -156,13 +155,19 @@ func (a *Adapter) try(ctx context.Context, writes []*write) []fault {
 	}
 	if err == nil {
 		var failed []live.Group
-		if next.groups, failed = a.resolve(ctx, p, s); failed == nil {
-			maps.DeleteFunc(next.groups, func(_ string, g live.Group) bool { return a.fleetHas(g) })
+		var asked []string
+		switch next.groups, failed, asked = a.lookups.gather(ctx, p.LiveSpecs(), s.groups); {
+		case failed != nil && len(writes) > 1:
+			return text.unresolved(p, failed)
+		case failed != nil:
+			for _, g := range failed {
+				delete(a.lookups.results, g.Name) // The next write of it asks again.
+			}
+			err = refusal(http.StatusUnprocessableEntity, writes[0].subject(), text.unresolved(p, failed))
+		case asked != nil:
+			return []fault{{text: "the source of group " + asked[0] + " has not answered; apply again"}}
+		default:
 			err = a.save(ctx, next)
-		} else if faults = text.unresolved(p, failed); len(writes) > 1 {
-			return faults
-		} else {
-			err = refusal(http.StatusUnprocessableEntity, writes[0].subject(), faults)
 		}
 	}
 	for _, w := range writes {
