@@ -167,8 +167,7 @@ func TestAPortMovesOnAMachineInUse(t *testing.T) {
 	h, staff, guest, friend, stranger := newHost(t)
 	h.internet.Answer(80)
 	h.servers.Answer(22)
-	old, err := h.servers.Listen(":222")
-	h.check(err)
+	old := h.sh("busybox nc -ll -p 222 -e echo old >/dev/null 2>&1 & echo $!")
 	h.sh("ufw allow 22/tcp; ufw allow 2222/tcp; ufw allow 2200/tcp; ufw --force enable")
 	h.check(h.servers.StartDocker(t.Context(), ""))
 	h.project("forge", `["3000:3000", "2222:22"]`, "{}")
@@ -194,8 +193,8 @@ func TestAPortMovesOnAMachineInUse(t *testing.T) {
 	h.says(h.run("status"), "ufw")
 
 	// The service that the forge replaces still holds its port.
-	h.refused(h.Control, []string{"settings", "set", "servers", "forge", "ports", "2222=222"}, "servers", "forge", "222", "sluice")
-	h.check(old.Close())
+	h.refused(h.Control, []string{"settings", "set", "servers", "forge", "ports", "2222=222"}, "servers", "forge", "222", "busybox")
+	h.sh("kill " + old)
 	h.until("the agent sees it gone", func() bool { return !strings.Contains(h.run("adoption", "servers"), "tcp/222 ") })
 
 	was := 2222
@@ -205,9 +204,12 @@ func TestAPortMovesOnAMachineInUse(t *testing.T) {
 	}{{"2222", 222}, {"22", 223}, {"2222:22", 224}} {
 		h.set("ports", fmt.Sprintf("%s=%d", move.reference, move.to))
 		h.answers(move.to, "forge 22", staff, friend)
-		// Compose replaced the mapping, or the old port would not be free.
-		h.servers.Answer(was)
-		h.check(h.lab.Err())
+		if ports := h.sh("docker port forge-app-1 22"); strings.Contains(ports, fmt.Sprintf(":%d\n", was)) {
+			t.Errorf("Compose added the new port to the old:\n%s", ports)
+		}
+		if was == 2222 {
+			h.servers.Answer(was) // ufw allows it, but it is the declared port, which stays closed.
+		}
 		h.shut([]int{was, 2200}, staff, friend)
 		h.shut([]int{move.to}, guest, stranger)
 		was = move.to
@@ -270,6 +272,40 @@ func TestAPortMovesWithoutDockersProxy(t *testing.T) {
 	}
 }
 
+// Docker passes what it publishes, and the policy no longer knows the port, so only the agent can keep it closed.
+func TestAPortStaysClosedUntilItsContainerHasLeftIt(t *testing.T) {
+	h, _, _, friend, stranger := newHost(t)
+	h.check(h.servers.StartDocker(t.Context(), ""))
+	h.project("forge", "[]", "{}")
+	recreate := "cd /var/srv/forge; docker compose -f compose.yaml -f " + h.Path("servers", "compose", "forge.yaml") + " up -d"
+	h.start(hostPolicy("adopted"))
+	h.agent(h.servers)
+	h.await(lab.Settled(3))
+	h.set("ports", "22=222")
+	h.sh(recreate)
+	h.answers(222, "forge 22", friend)
+
+	h.set("ports", "22=223")
+	h.shut([]int{222}, friend, stranger)
+	h.until("status says why", func() bool { return strings.Contains(h.run("status"), "forge has yet to leave tcp/222") })
+
+	// As at a boot: the rules are gone, and the agent is up before the container.
+	h.agents["servers"].Kill()
+	h.sh("docker stop forge-app-1; nft delete table inet sluice")
+	h.agent(h.servers)
+	h.until("the agent sees no container", func() bool {
+		return strings.Contains(h.sh("nft list tables"), "sluice") && !strings.Contains(h.run("status"), "yet to leave")
+	})
+	h.sh("docker start forge-app-1")
+	h.until("it is back", func() bool { return strings.Contains(h.run("status"), "yet to leave") })
+	h.shut([]int{222}, friend, stranger)
+
+	h.sh(recreate)
+	h.answers(223, "forge 22", friend)
+	h.servers.Answer(222)
+	h.answers(222, "servers", stranger)
+}
+
 func TestOpeningsOutlastAFirewallsReload(t *testing.T) {
 	const iptables = `for t in iptables ip6tables; do printf '*filter\n:INPUT DROP\n-A INPUT -p icmpv6 -j ACCEPT\n-A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT\nCOMMIT\n' | $t%s-restore; done`
 	const nftables = `nft 'flush ruleset; table inet filter { chain input { type filter hook input priority 0; policy drop; ct state established accept; meta l4proto ipv6-icmp accept; }; }'`
@@ -303,6 +339,11 @@ modules: {db: {listens: {port: %d, source: ["srv:10.4.0.50", "srv:2001:db8:4::50
 
 			h.sh(c.load)
 			h.answers(5432, "servers", friend)
+			if name == "firewalld" {
+				h.check(h.servers.StopDaemon(t.Context(), name))
+				h.check(h.servers.StartFirewalld(t.Context()))
+				h.answers(5432, "servers", friend)
+			}
 			h.shut([]int{5432}, stranger)
 
 			// Sluice's table says nothing of a port that is no module's, so only the withdrawal closes it.
@@ -342,4 +383,11 @@ func TestAFailedWithdrawalIsNotConfirmedAndAFailedAdditionBlocksNothing(t *testi
 	h.await(lab.Settled(1))
 	h.shut([]int{5432}, friend[:1])
 	h.answers(5433, "servers", friend[:1])
+
+	// A firewall that cannot be read holds up only a program that withdraws something from it.
+	h.sh("for program in nft iptables-nft-save; do ln -sf /usr/bin/false /usr/sbin/$program; done; iptables -N changed")
+	h.apply(policy(5433, 5434), "--wait")
+	h.apply(policy(5434))
+	h.until("the failure shows", func() bool { return strings.Contains(h.run("status"), "withdrawing openings: a found firewall cannot be read") })
+	h.await(lab.Only("servers"))
 }
