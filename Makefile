@@ -8,7 +8,7 @@ NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
 export PATH := $(PATH):$(TOOLS)/bin:/usr/sbin:/sbin
 export SLUICE_TOOLS := $(TOOLS)
 
-.PHONY: build dist test lint tools simulate swarm imports fuzz
+.PHONY: build dist test lint tools simulate chaos swarm imports fuzz
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/sluice ./cmd/sluice
@@ -20,8 +20,9 @@ dist: $(NFPM)
 $(NFPM):
 	GOBIN=$(@D) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 
+# Tests with real processes mostly wait, so more of them run at once than there may be cores.
 test: tools lint
-	go test -race -count=1 -timeout 12m ./...
+	go test -race -count=1 -parallel 4 -timeout 12m ./...
 
 lint: $(LINT)
 	go vet ./...
@@ -36,6 +37,10 @@ $(LINT):
 # A million rollout schedules.
 simulate:
 	GOGC=400 go test ./internal/rollout -run GuaranteesHold -v -count=1 -timeout 0 -scenarios 1000 -schedules 1000
+
+# About five minutes of faults.
+chaos: tools
+	go test ./cmd/sluice -run Chaos -v -count=1 -parallel 1 -timeout 30m -chaos-seeds 3 -chaos-rounds 5
 
 # A hundred real agents of one template, some of which die in a rollout.
 swarm: tools

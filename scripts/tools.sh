@@ -12,7 +12,7 @@ set -euo pipefail
 
 # PROGRAM=PACKAGE
 on_path=(nft=nftables dnsmasq=dnsmasq-base ip=iproute2 initdb=postgresql postgres=postgresql
-	systemd-analyze=systemd rpm=rpm rpm2cpio=rpm2cpio)
+	systemd-analyze=systemd rpm=rpm rpm2cpio=rpm2cpio chromium=chromium)
 # These change the machine that they run on, so they are never put on PATH.
 in_lab=(nftables iptables ufw firewalld dbus-daemon shorewall shorewall6 docker.io containerd runc tini busybox-static)
 # The first to know "!override" was 2.24.4.
@@ -28,9 +28,9 @@ work=$(mktemp -d "$dir/work.XXXXXX")
 trap 'wait; rm -rf "$work"' EXIT
 new=$work/system
 
-# locate PROGRAM ROOT prints where Debian's packages put a program under ROOT.
+# locate PROGRAM ROOT prints where Debian's packages put a program under ROOT. Chromium's script only works if installed.
 locate() {
-	PATH=$(printf '%s:' "$2"/usr/lib/postgresql/*/bin)$2/usr/sbin:$2/usr/bin type -P "$1"
+	PATH=${2:+$2/usr/lib/chromium:}$(printf '%s:' "$2"/usr/lib/postgresql/*/bin)$2/usr/sbin:$2/usr/bin type -P "$1"
 }
 
 # Debian 12 has only Compose 1, which cannot replace a service's ports.
@@ -95,7 +95,7 @@ for need in "${on_path[@]}"; do
 		ln -sf "$path" "$work/$program"
 	else
 		printf '#!/bin/sh\nRPM_CONFIGDIR="%s" LD_LIBRARY_PATH="%s" exec "%s" "$@"\n' \
-			"$system/usr/lib/rpm" "$libraries:$libraries/systemd" "$(locate "$program" "$system")" >"$work/$program"
+			"$system/usr/lib/rpm" "$libraries:$libraries/systemd:$libraries/pulseaudio:$system/usr/lib/chromium" "$(locate "$program" "$system")" >"$work/$program"
 		chmod +x "$work/$program"
 	fi
 	mv "$work/$program" "$dir/bin"
