@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"math"
+	"net/netip"
 	"slices"
 	"strings"
 	"time"
@@ -47,25 +48,57 @@ func NewBlocks(blocks []Block) *Blocks {
 	blocks = slices.SortedFunc(slices.Values(blocks), func(a, b Block) int { return cmp.Compare(end(b), end(a)) })
 	out := new(Blocks)
 	for i, f := range packet.Families {
-		out.sets[i] = &set{key: addrKey(f), flags: unix.NFT_SET_INTERVAL | unix.NFT_SET_TIMEOUT}
+		out.sets[i] = &set{key: addrKey(f), flags: unix.NFT_SET_INTERVAL | unix.NFT_SET_TIMEOUT, elements: firstToCover(blocks, f)}
 	}
-	var covered addrset.Set
+	return out
+}
+
+// firstToCover cuts a family's addresses at the bounds of all blocks, and gives each piece to the first block that covers it.
+func firstToCover(blocks []Block, f packet.Family) (elements []element) {
+	var starts []netip.Addr
 	for _, b := range blocks {
-		fresh := b.Addrs.Minus(covered)
-		covered = covered.Union(fresh)
-		for i, f := range packet.Families {
-			for _, e := range addrElements(f.Part(fresh), verdict{}) {
-				if !b.Until.IsZero() {
-					e.until = end(b)
+		for _, r := range f.Part(b.Addrs).Ranges() {
+			starts = append(starts, r.From(), cmp.Or(r.To().Next(), r.From()))
+		}
+	}
+	slices.SortFunc(starts, netip.Addr.Compare)
+	starts = slices.Compact(starts)
+
+	// skip leads from a piece that is taken towards the next one that is not.
+	pieces, skip := make([]*element, len(starts)), make([]int, len(starts)+1)
+	var free func(int) int
+	free = func(i int) int {
+		if skip[i] == 0 {
+			return i
+		}
+		skip[i] = free(skip[i])
+		return skip[i]
+	}
+	for _, b := range blocks {
+		for _, r := range f.Part(b.Addrs).Ranges() {
+			i, _ := slices.BinarySearchFunc(starts, r.From(), netip.Addr.Compare)
+			for i = free(i); i < len(starts) && r.Contains(starts[i]); i = free(i) {
+				last := r.To()
+				if i+1 < len(starts) {
+					last = starts[i+1].Prev()
 				}
-				out.sets[i].elements = append(out.sets[i].elements, e)
+				pieces[i], skip[i] = &element{first: addrBytes(starts[i]), last: addrBytes(last)}, i+1
+				if !b.Until.IsZero() {
+					pieces[i].until = b.Until.UnixMilli()
+				}
 			}
 		}
 	}
-	for _, s := range out.sets {
-		slices.SortFunc(s.elements, byFirst)
+	for i, piece := range pieces {
+		switch {
+		case piece == nil:
+		case i > 0 && pieces[i-1] != nil && pieces[i-1].until == piece.until:
+			elements[len(elements)-1].last = piece.last
+		default:
+			elements = append(elements, *piece)
+		}
 	}
-	return out
+	return elements
 }
 
 // With returns the ruleset with overrides at the head of its base chains.
