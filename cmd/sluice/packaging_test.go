@@ -1,6 +1,7 @@
 package main
 
 import (
+	"go/build"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -112,3 +113,36 @@ func TestThePackageNeverOpensAMachineSilently(t *testing.T) {
 	onEdge("uninstall", "--yes")
 	s.says(shell("preremove remove; postremove purge"), "systemctl disable --now sluice-agent.service sluice-server.service")
 }
+
+// A real build for macOS takes minutes. This compiles the files that it would take with what is already built for Linux.
+func TestTheServerAndItsClientsBuildForMacOS(t *testing.T) {
+	t.Parallel()
+	seen := map[string]bool{}
+	var visit func(name string)
+	visit = func(name string) {
+		if seen[name] {
+			return
+		}
+		seen[name] = true
+		darwin := build.Default
+		darwin.GOOS = "darwin"
+		p := must(darwin.ImportDir("../../internal/"+name, 0))
+		for _, path := range p.Imports {
+			if inner, ours := strings.CutPrefix(path, "sluice/internal/"); ours {
+				visit(inner)
+			} else if linuxOnly.MatchString(path) && name != "disk" { // That takes only flock, which macOS has too.
+				t.Errorf("%s imports %s, and macOS would build it; reach it only from files for Linux", name, path)
+			}
+		}
+		if name == "cli" {
+			cmd := exec.CommandContext(t.Context(), "go", append([]string{"build"}, p.GoFiles...)...) // Named files are built whatever their constraints.
+			cmd.Dir = p.Dir
+			if out, err := cmd.CombinedOutput(); err != nil {
+				t.Errorf("%v\n%s", err, out)
+			}
+		}
+	}
+	visit("cli")
+}
+
+var linuxOnly = regexp.MustCompile(`netlink|netns|nftables|ti-mo/|x/sys/unix`)

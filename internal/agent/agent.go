@@ -17,6 +17,7 @@ import (
 	"sluice/internal/api"
 	"sluice/internal/disk"
 	"sluice/internal/machine"
+	"sluice/internal/netif"
 	"sluice/internal/pki"
 	"sluice/internal/program"
 )
@@ -257,7 +258,7 @@ func (a *agent) refresh(ctx context.Context) bool {
 			err = errors.Join(err, a.put(ctx, p, members))
 		}
 	}
-	addrs, addrErr := machine.Addresses()
+	addrs, addrErr := netif.Addresses()
 	warnings := []string{a.look().Problem, a.lookups.warning(), a.work.Warning()}
 	if err = errors.Join(err, addrErr, a.sets.save(a.state)); err != nil {
 		warnings = append(warnings, err.Error())

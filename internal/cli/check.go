@@ -7,7 +7,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"sluice/internal/analyze"
-	"sluice/internal/nft"
 	"sluice/internal/policy"
 )
 
@@ -66,12 +65,16 @@ func (s *session) render() *cobra.Command {
 				return err
 			}
 			p := r.Devices[d.Name].Program
+			text, err := rulesetText(p)
+			if err != nil {
+				return err
+			}
 			out := struct {
 				Device      string   `json:"device"`
 				Program     string   `json:"program"`
 				EmptyGroups []string `json:"empty_live_groups"`
 				Ruleset     string   `json:"ruleset"`
-			}{d.Name, p.Hash(), p.LiveGroups(), nft.Lower(p).Text()}
+			}{d.Name, p.Hash(), p.LiveGroups(), text}
 			return report(s, out, func() {
 				if len(out.EmptyGroups) > 0 {
 					s.printf("# The sets of these live groups are empty here, and match nothing: %s", analyze.Few(out.EmptyGroups, len(out.EmptyGroups)))

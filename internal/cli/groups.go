@@ -10,7 +10,6 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"sluice/internal/agent"
 	"sluice/internal/api"
 	"sluice/internal/live"
 	"sluice/internal/policy"
@@ -76,7 +75,7 @@ func (s *session) groups() *cobra.Command {
 }
 
 func localGroups(state string) (list api.Groups, err error) {
-	groups, err := agent.LocalGroups(state)
+	groups, err := storedGroups(state)
 	for _, name := range slices.Sorted(maps.Keys(groups)) {
 		list.Groups = append(list.Groups, api.NewGroup(groups[name]))
 	}
@@ -84,7 +83,7 @@ func localGroups(state string) (list api.Groups, err error) {
 }
 
 func localGroup(state, name string) (api.Group, error) {
-	groups, err := agent.LocalGroups(state)
+	groups, err := storedGroups(state)
 	g, ok := groups[name]
 	if !ok {
 		return api.Group{}, cmp.Or(err, policy.Unknown("group", name, slices.Collect(maps.Keys(groups))))

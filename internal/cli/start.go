@@ -18,7 +18,6 @@ import (
 	"sluice/internal/policy"
 	"sluice/internal/schema"
 	"sluice/internal/starter"
-	"sluice/internal/workload"
 )
 
 func (s *session) schema() *cobra.Command {
@@ -101,10 +100,5 @@ func lookAround(ctx context.Context, name string) (m starter.Machine, err error)
 	if session := strings.Fields(os.Getenv("SSH_CONNECTION")); len(session) == 4 {
 		m.SessionPort, _ = packet.ParsePort(session[3]) // Zero is for none.
 	}
-	survey := workload.New(workload.Config{}).Look(ctx)
-	for _, f := range survey.Firewalls {
-		m.Firewalls = append(m.Firewalls, f.Name)
-	}
-	m.Holders = survey.Holders()
-	return m, nil
+	return withSurvey(ctx, m)
 }

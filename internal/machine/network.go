@@ -10,24 +10,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"sluice/internal/addrset"
 	"sluice/internal/packet"
 )
-
-// Addresses returns the machine's addresses that other machines can route to.
-func Addresses() (addrset.Set, error) {
-	all, err := net.InterfaceAddrs()
-	if err != nil {
-		return addrset.Set{}, fmt.Errorf("listing this machine's addresses: %w", err)
-	}
-	var addrs []netip.Addr
-	for _, a := range all {
-		if prefix, err := netip.ParsePrefix(a.String()); err == nil && !prefix.Addr().IsLoopback() && !prefix.Addr().IsLinkLocalUnicast() {
-			addrs = append(addrs, prefix.Addr())
-		}
-	}
-	return addrset.OfAddrs(addrs...), nil
-}
 
 // WatchAddresses calls changed whenever an address comes or goes, until the context ends.
 func WatchAddresses(ctx context.Context, changed func()) error {

@@ -10,7 +10,7 @@ import (
 	"strings"
 
 	"sluice/internal/api"
-	"sluice/internal/machine"
+	"sluice/internal/netif"
 	"sluice/internal/packet"
 	"sluice/internal/pki"
 	"sluice/internal/store"
@@ -101,7 +101,7 @@ func findReachability(ctx context.Context, listening net.Addr, advertise []strin
 	advertised := slices.Clone(r.addresses)
 
 	if add(bound.Addr(), bound.Port()); bound.Addr().IsUnspecified() {
-		own, err := machine.Addresses()
+		own, err := netif.Addresses()
 		if err != nil {
 			return r, err
 		}
