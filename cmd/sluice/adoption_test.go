@@ -388,6 +388,8 @@ func TestAFailedWithdrawalIsNotConfirmedAndAFailedAdditionBlocksNothing(t *testi
 	h.sh("for program in nft iptables-nft-save; do ln -sf /usr/bin/false /usr/sbin/$program; done; iptables -N changed")
 	h.apply(policy(5433, 5434), "--wait")
 	h.apply(policy(5434))
-	h.until("the failure shows", func() bool { return strings.Contains(h.run("status"), "withdrawing openings: a found firewall cannot be read") })
+	h.until("the failure shows", func() bool {
+		return strings.Contains(h.run("status"), "withdrawing openings: a found firewall cannot be read")
+	})
 	h.await(lab.Only("servers"))
 }
