@@ -130,6 +130,19 @@ func (c *Client) Dial(ctx context.Context) (net.Conn, error) {
 	return nil, dialError{fmt.Errorf("cannot reach the server at %s: %w", strings.Join(servers, " or "), errors.Join(errs...))}
 }
 
+// Probe checks that a new connection reaches the server. A whole fleet does this at every rollout, so
+// it is as cheap as proof allows: it resumes a session if it can, and its key protects nothing.
+func Probe(ctx context.Context, server string, config *tls.Config) error {
+	config = config.Clone()
+	config.CurvePreferences = []tls.CurveID{tls.CurveP256}
+	conn, err := (&tls.Dialer{NetDialer: &net.Dialer{Timeout: dialTimeout, KeepAlive: -1}, Config: config}).DialContext(ctx, "tcp", server)
+	if err != nil {
+		return fmt.Errorf("cannot reach the server at %s: %w", server, err)
+	}
+	_ = conn.Close() // The handshake was the whole point.
+	return nil
+}
+
 // Nothing is the body of a request or an answer that has none.
 type Nothing struct{}
 

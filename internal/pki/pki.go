@@ -110,7 +110,7 @@ func ClientConfig(authority string) (*tls.Config, error) {
 	if !roots.AppendCertsFromPEM([]byte(authority)) {
 		return nil, errors.New(`its "ca" is not a PEM certificate`)
 	}
-	return &tls.Config{MinVersion: tls.VersionTLS13, RootCAs: roots, ServerName: ServerName}, nil
+	return &tls.Config{MinVersion: tls.VersionTLS13, RootCAs: roots, ServerName: ServerName, ClientSessionCache: tls.NewLRUClientSessionCache(1)}, nil
 }
 
 // ErrWrongServer says that a server is not the one that a pin names.

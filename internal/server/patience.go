@@ -10,6 +10,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 )
 
@@ -20,8 +21,8 @@ const (
 	stallTime = 30 * time.Second
 	// minBytesPerSecond is the slowest that a body may arrive after that.
 	minBytesPerSecond = 16 << 10
-	// maxConnections is for one source, which may be a whole site behind NAT.
-	maxConnections = 4096
+	// maxConnections is for one source, which may be a whole fleet behind NAT.
+	maxConnections = 32768
 )
 
 type bodyKey struct{}
@@ -124,7 +125,9 @@ type countingListener struct {
 }
 
 func limitConnections(l net.Listener) *countingListener {
-	return &countingListener{Listener: l, limit: maxConnections, open: map[netip.Prefix]int{}}
+	files := syscall.Rlimit{Cur: 2 * maxConnections}
+	_ = syscall.Getrlimit(syscall.RLIMIT_NOFILE, &files) // The guess will do.
+	return &countingListener{Listener: l, limit: int(min(files.Cur/10*9, maxConnections)), open: map[netip.Prefix]int{}}
 }
 
 func (l *countingListener) count(source netip.Prefix, change int) int {
