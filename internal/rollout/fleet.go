@@ -57,7 +57,7 @@ type Device struct {
 	// until an operator applies a policy, since the server may be the one that is out of date.
 	Ahead bool
 
-	// HeldFor names the devices that Next's holds are waiting for.
+	// HeldFor names the devices that Next's holds are waiting for. Devices may share one list.
 	HeldFor []string
 	// Coarse says that Next holds more than it must, because the exact hold was too costly.
 	Coarse bool

@@ -24,6 +24,8 @@ const (
 	tidyGuard = 16
 	// maxGuard is the most boxes that a guard may have. Each is a rule that new flows must pass.
 	maxGuard = 1024
+	// crowd is a number of devices beyond which those that are alike are no longer told apart by address.
+	crowd = 256
 )
 
 // holds computes every device's hold: exactly if the budget allows, and otherwise coarsely.
@@ -37,9 +39,9 @@ func (p *Planner) holds(f *Fleet) map[string]hold {
 	p.used = true
 	err := p.Try(func() {
 		// Most changes open nothing or close nothing, so what is pending is only worked out when needed.
-		pending := sync.OnceValue(func() *pending { return newPending(p, f) })
+		pending := sync.OnceValue(func() *pending { return newPending(p, f, len(behind) > crowd) })
 		for _, name := range names {
-			holds[name] = p.exactHold(name, f.Devices[name], pending)
+			holds[name] = p.exactHold(name, f.Devices[name].blurredIf(len(names) > crowd), pending)
 		}
 	})
 	if err == nil {
@@ -80,7 +82,7 @@ func candidates(d Device) []program.Gate {
 
 // coarseHold keeps every opening closed for as long as any other device is behind.
 func coarseHold(name string, d Device, behind []string, moving bool) hold {
-	if !moving {
+	if !moving && len(behind) <= crowd {
 		behind = slices.DeleteFunc(slices.Clone(behind), func(other string) bool { return other == name })
 	}
 	gates, confined := candidates(d), holdOpenings(d, func(program.Opening, []program.Opening) bool { return true })

@@ -1,6 +1,7 @@
 package rollout
 
 import (
+	"encoding/binary"
 	"slices"
 
 	"sluice/internal/flowset"
@@ -19,6 +20,9 @@ type pending struct {
 	// once is what at least one device is closing, and twice what at least two are.
 	once, twice flowset.Set
 	moves       []pendingMove
+	// parts has the keys of closers, and lists the names for each choice of them and of the moves.
+	parts []flowset.Set
+	lists map[string][]string
 }
 
 type pendingMove struct {
@@ -26,8 +30,8 @@ type pendingMove struct {
 	awaiting []string
 }
 
-func newPending(s *Planner, f *Fleet) *pending {
-	p := &pending{Planner: s, closing: map[string]flowset.Set{}, closers: map[flowset.Set][]string{}}
+func newPending(s *Planner, f *Fleet, crowded bool) *pending {
+	p := &pending{Planner: s, closing: map[string]flowset.Set{}, closers: map[flowset.Set][]string{}, lists: map[string][]string{}}
 	translations := p.translations(f)
 	widened := map[flowset.Set]flowset.Set{flowset.Empty: flowset.Empty}
 	for _, name := range f.Names() {
@@ -35,11 +39,14 @@ func newPending(s *Planner, f *Fleet) *pending {
 		if !d.counts() || !d.behind() {
 			continue
 		}
-		own := p.closingOf(d)
+		own := p.closingOf(d.blurredIf(crowded))
 		if _, ok := widened[own]; !ok {
 			widened[own] = s.Widen(own, translations)
 		}
 		closing := widened[own]
+		if p.closers[closing] == nil {
+			p.parts = append(p.parts, closing)
+		}
 		p.closing[name], p.closers[closing] = closing, append(p.closers[closing], name)
 		p.once, p.twice = s.Or(p.once, closing), s.Or(p.twice, s.And(p.once, closing))
 	}
@@ -122,17 +129,29 @@ func (p *pending) of(name string) flowset.Set {
 }
 
 // blockers names the devices whose confirmation some held flows wait for, the holder perhaps among them.
-func (p *pending) blockers(holder string, held flowset.Set) (names []string) {
-	for closing, closers := range p.closers {
-		if p.Overlap(closing, held) {
-			names = append(names, slices.DeleteFunc(slices.Clone(closers), func(name string) bool { return name == holder })...)
+// Holders that wait for the same devices share a list, or a fleet's lists would grow with its square.
+func (p *pending) blockers(holder string, held flowset.Set) []string {
+	var lists [][]string
+	var key []byte
+	pick := func(i int, names []string) { lists, key = append(lists, names), binary.AppendUvarint(key, uint64(i)) }
+	if p.Overlap(held, p.Or(p.twice, p.Minus(p.once, p.closing[holder]))) {
+		for i, part := range p.parts {
+			// With too many parts to try for every holder, all are named.
+			if len(p.parts) > crowd || p.Overlap(part, held) {
+				pick(i, p.closers[part])
+			}
 		}
 	}
-	for _, m := range p.moves {
+	closers := len(lists)
+	for i, m := range p.moves {
 		if p.Overlap(m.flows, held) {
-			names = append(names, m.awaiting...)
+			pick(len(p.parts)+i, m.awaiting)
 		}
 	}
-	slices.Sort(names)
-	return slices.Compact(names)
+	names := remember(p.lists, string(key), func() []string { return slices.Compact(slices.Sorted(slices.Values(slices.Concat(lists...)))) })
+	inMove := slices.ContainsFunc(lists[closers:], func(list []string) bool { _, found := slices.BinarySearch(list, holder); return found })
+	if i, found := slices.BinarySearch(names, holder); found && !inMove && len(names) <= crowd {
+		return slices.Concat(names[:i], names[i+1:])
+	}
+	return names
 }

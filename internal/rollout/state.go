@@ -32,6 +32,15 @@ func (d Device) own() addrset.Set {
 	return d.Addresses()
 }
 
+// blurredIf takes the device to have every address that the policy allows it, as when none is known.
+// That can only hold more, and it lets the machines of a template share their work and their program.
+func (d Device) blurredIf(crowded bool) Device {
+	if crowded && !d.Bounds.IsZero() {
+		d.Reported = d.Bounds.Union(d.Reported)
+	}
+	return d
+}
+
 // Latest returns the last handout, if there is one.
 func (d Device) Latest() (Handout, bool) {
 	if len(d.Handed) == 0 {
@@ -143,8 +152,15 @@ func (f *Fleet) Awaited() bool {
 	return false
 }
 
-// HeldFor names the devices that one device's holds are waiting for, less those that have confirmed
+// HeldFor names the devices that some devices' holds are waiting for, less those that have confirmed
 // since the holds were computed.
-func (f *Fleet) HeldFor(name string) []string {
-	return slices.DeleteFunc(slices.Clone(f.Devices[name].HeldFor), func(other string) bool { return f.Devices[other].Current() && !f.Devices[other].Paused })
+func (f *Fleet) HeldFor(holders ...string) (names []string) {
+	seen := map[*string]bool{}
+	for _, holder := range holders {
+		if list := f.Devices[holder].HeldFor; len(list) > 0 && !seen[&list[0]] {
+			seen[&list[0]], names = true, append(names, list...)
+		}
+	}
+	slices.Sort(names)
+	return slices.DeleteFunc(slices.Compact(names), func(other string) bool { return f.Devices[other].Current() && !f.Devices[other].Paused })
 }

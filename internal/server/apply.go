@@ -186,7 +186,7 @@ func (s *server) describe(t transition, next candidate) api.Plan {
 	for _, name := range after.Names() {
 		d := after.Devices[name]
 		if plan.Coarse = plan.Coarse || d.Coarse; d.HeldFor != nil {
-			second.Devices, second.WaitsFor = append(second.Devices, name), append(second.WaitsFor, d.HeldFor...)
+			second.Devices = append(second.Devices, name)
 		}
 		if d.Target == nil && before.Devices[name].Target != nil {
 			plan.Warnings = append(plan.Warnings, policy.Problem{
@@ -197,7 +197,7 @@ func (s *server) describe(t transition, next candidate) api.Plan {
 		}
 	}
 	plan.Offline = slices.DeleteFunc(slices.Clone(first.Devices), func(name string) bool { return after.Devices[name].Online })
-	second.WaitsFor = slices.Compact(slices.Sorted(slices.Values(second.WaitsFor)))
+	second.WaitsFor = after.HeldFor(second.Devices...)
 	switch {
 	case plan.Staged:
 		first.Name = "close"
@@ -221,12 +221,7 @@ func (st *state) heldFlows() []api.Held {
 			return
 		}
 		for _, change := range st.revision.Held(holding) {
-			held := api.Held{Change: change}
-			for _, name := range change.Devices {
-				held.WaitingFor = append(held.WaitingFor, st.fleet.HeldFor(name)...)
-			}
-			held.WaitingFor = slices.Compact(slices.Sorted(slices.Values(held.WaitingFor)))
-			st.held = append(st.held, held)
+			st.held = append(st.held, api.Held{Change: change, WaitingFor: st.fleet.HeldFor(change.Devices...)})
 		}
 	})
 	return st.held

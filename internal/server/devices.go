@@ -123,8 +123,11 @@ func (d *draft) retire(name string, e api.Event) {
 // retires returns when an ephemeral machine will retire if it stays silent, or else zero.
 // Time in which no server was listening is not held against it.
 func (st *state) retires(name string) time.Time {
-	d, p := st.fleet.Devices[name], match(st.revision, name)
-	if !d.Enrolled || d.Online || p == nil || p.Ephemeral == 0 {
+	if d := st.fleet.Devices[name]; !d.Enrolled || d.Online {
+		return time.Time{}
+	}
+	p := match(st.revision, name)
+	if p == nil || p.Ephemeral == 0 {
 		return time.Time{}
 	}
 	if seen := st.contacts[name].seen; !seen.IsZero() {
@@ -137,10 +140,14 @@ func (st *state) retires(name string) time.Time {
 const returnTime = 30 * time.Second
 
 func (st *state) overdue() []string {
-	return slices.DeleteFunc(st.fleet.Names(), func(name string) bool {
-		at := st.retires(name)
-		return at.IsZero() || time.Now().Before(at)
-	})
+	var names []string
+	for name := range st.fleet.Devices {
+		if at := st.retires(name); !at.IsZero() && time.Now().After(at) {
+			names = append(names, name)
+		}
+	}
+	slices.Sort(names)
+	return names
 }
 
 // retireSilent retires ephemeral machines as they fall due, until the context ends.
@@ -162,6 +169,9 @@ func (s *server) retireSilent(ctx context.Context) {
 func (d *draft) regroup(before *state, current map[string]live.Group) {
 	sameAddresses := func(a, b rollout.Device) bool { return a.Reported.Equal(b.Reported) }
 	if d.revision == nil || d.revision == before.revision && maps.EqualFunc(before.fleet.Devices, d.fleet.Devices, sameAddresses) {
+		return
+	}
+	if !slices.ContainsFunc(slices.Collect(maps.Values(d.revision.Policy.Groups)), func(g *policy.Group) bool { return g.Spec.Type == live.Devices }) {
 		return
 	}
 	reported := map[string]addrset.Set{}

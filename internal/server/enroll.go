@@ -52,18 +52,24 @@ const (
 )
 
 // invitation returns the one that a join is made with, and the name that the join has enrolled before, if it is a repeat.
-func (s *server) invitation(ctx context.Context, request api.Join) (i store.Invitation, enrolled string, err error) {
-	i, err = s.store.Invitation(ctx, pki.Hash(request.Secret))
+func (s *server) invitation(ctx context.Context, request api.Join, d *draft) (i store.Invitation, enrolled string, err error) {
+	i, inDraft := d.invitations[pki.Hash(request.Secret)]
+	if !inDraft {
+		i, err = s.store.Invitation(ctx, pki.Hash(request.Secret))
+	}
 	if errors.Is(err, store.ErrNotFound) || len(request.Credential) < minCredential {
 		return i, "", refuse(http.StatusUnauthorized, "the server does not know this join token; %s", getAnother)
 	}
 	holder, holderErr := s.store.Credential(ctx, pki.Hash(request.Credential))
-	switch {
+	switch enrolled = d.joined[pki.Hash(request.Credential)]; {
+	case enrolled != "":
 	case err != nil || holderErr != nil && !errors.Is(holderErr, store.ErrNotFound):
 		s.log.Error("a join token could not be looked up", "error", errors.Join(err, holderErr))
 		err = errNoDatabase
 	case holder.Role == api.AgentRole:
 		enrolled = holder.Name
+	case holderErr == nil:
+		err = refuse(http.StatusUnprocessableEntity, "that credential is an operator's; an agent must make its own")
 	case i.Used >= i.Uses && i.Uses == 1:
 		err = refuse(http.StatusUnauthorized, "this join token has been used already; %s", getAnother)
 	case i.Used >= i.Uses:
@@ -76,21 +82,23 @@ func (s *server) invitation(ctx context.Context, request api.Join) (i store.Invi
 
 func (s *server) join(ctx context.Context, request api.Join) (api.Joined, error) {
 	// A stranger is turned away without ever taking the lock.
-	_, name, err := s.invitation(ctx, request)
-	if err == nil && name == "" {
-		_, err = s.commit(ctx, func(d *draft) (err error) {
+	_, name, refused := s.invitation(ctx, request, &draft{})
+	if refused == nil && name == "" {
+		err := s.submit(ctx, func(d *draft) {
 			// It is read again under the lock, which is what keeps count of the uses.
 			var i store.Invitation
-			if i, name, err = s.invitation(ctx, request); err != nil || name != "" {
-				return err
+			if i, name, refused = s.invitation(ctx, request, d); refused != nil || name != "" {
+				return
 			}
-			if name, err = d.nameFor(i, request); err == nil {
+			if name, refused = d.nameFor(i, request); refused == nil {
 				d.enroll(name, i, pki.Hash(request.Credential))
 			}
-			return err
 		})
+		if err != nil {
+			return api.Joined{}, err
+		}
 	}
-	return api.Joined{Device: name, CA: string(s.authority.Certificate)}, err
+	return api.Joined{Device: name, CA: string(s.authority.Certificate)}, refused
 }
 
 // nameFor returns the name that a join may have. A template's token reaches the machines of that
@@ -132,8 +140,11 @@ func (d *draft) enroll(name string, i store.Invitation, credential string) {
 	}
 	d.fleet.Enroll(name)
 	d.contacts[name] = contact{credential: credential, seen: time.Now().UTC()} // This ends the feeds of a machine that is being replaced.
-	d.advance, d.events = true, []api.Event{{Author: name, Action: api.Enrolled, Subject: name, Message: "with " + describeInvitation(i).Name}}
-	i.Used++
+	d.advance, d.events = true, append(d.events, api.Event{Author: name, Action: api.Enrolled, Subject: name, Message: "with " + describeInvitation(i).Name})
+	if i.Used++; d.joined == nil {
+		d.invitations, d.joined = map[string]store.Invitation{}, map[string]string{}
+	}
+	d.invitations[i.Hash], d.joined[credential] = i, name
 	d.writes = append(d.writes, func(tx *store.Tx) {
 		tx.PutInvitation(i)
 		tx.Grant(store.Credential{Hash: credential, Name: name, Role: api.AgentRole, Created: time.Now()})

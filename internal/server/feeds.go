@@ -7,11 +7,13 @@ import (
 	"maps"
 	"reflect"
 	"slices"
+	"sync"
 	"time"
 
 	"sluice/internal/addrset"
 	"sluice/internal/api"
 	"sluice/internal/live"
+	"sluice/internal/program"
 	"sluice/internal/resolve"
 	"sluice/internal/rollout"
 	"sluice/internal/store"
@@ -99,21 +101,43 @@ func (s *server) programFeed(ctx context.Context, hello api.Report, out stream[a
 		err = out.open()
 	}
 	for sent := hello.Serial; err == nil; {
+		changed := s.bells.next(name)
 		st := s.current.Load()
 		if st.contacts[name].session != session {
 			return nil
 		}
 		if h, ok := st.fleet.Devices[name].Latest(); ok && h.Serial > sent {
-			sent, err = h.Serial, out.send(api.Handout{Serial: h.Serial, Revision: h.Revision, Generation: h.Generation, Program: h.Program.Encode()})
+			sent, err = h.Serial, out.send(api.Handout{Serial: h.Serial, Revision: h.Revision, Generation: h.Generation, Program: s.encoded.of(h.Program)})
 			continue
 		}
 		select {
-		case <-st.superseded:
+		case <-changed:
 		case <-ctx.Done():
 			return nil
 		}
 	}
 	return err
+}
+
+// encodings spares the devices that share a program having it encoded for each of them.
+type encodings struct {
+	mu     sync.Mutex
+	recent map[string]func() []byte
+}
+
+const keptEncodings = 16
+
+func (e *encodings) of(p *program.Program) []byte {
+	e.mu.Lock()
+	encode := e.recent[p.Hash()]
+	if encode == nil {
+		if encode = sync.OnceValue(p.Encode); e.recent == nil || len(e.recent) == keptEncodings {
+			e.recent = map[string]func() []byte{}
+		}
+		e.recent[p.Hash()] = encode
+	}
+	e.mu.Unlock()
+	return encode()
 }
 
 // setFeed sends a device the changes to the live groups that its programs name. Whatever changed
@@ -132,6 +156,7 @@ func (s *server) setFeed(ctx context.Context, holdings api.Holdings, out stream[
 	blocks := blockFeed{server: s.serverAddrs()}
 	err := out.open()
 	for err == nil {
+		changed := s.bells.next(name)
 		st, groups := s.current.Load(), s.groups.Groups()
 		if st.contacts[name].session != session || !stands(credential(ctx), st.fleet, st.contacts) {
 			return nil
@@ -146,7 +171,7 @@ func (s *server) setFeed(ctx context.Context, holdings api.Holdings, out stream[
 			continue
 		}
 		select {
-		case <-st.superseded:
+		case <-changed:
 		case <-groups.Superseded:
 		case <-ctx.Done():
 			return nil

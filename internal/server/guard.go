@@ -41,11 +41,13 @@ type door struct {
 	maxBody int64
 }
 
-// guard checks credentials and limits. It asks the database every time, so a revoked token stops at once on every replica.
+// guard checks credentials and limits. It asks the database about an operator every time, so a revoked token stops at once on every replica.
 type guard struct {
 	store    *store.Store
 	metrics  *metrics
 	relayKey string
+	// vouches reports whether the issuer knows that an agent's credential still stands, with no need to ask the database.
+	vouches func(store.Credential) bool
 
 	mu        sync.Mutex
 	known     map[string]*allowance
@@ -54,6 +56,7 @@ type guard struct {
 
 // allowance is what one credential is using.
 type allowance struct {
+	credential      store.Credential
 	rate            *rate.Limiter
 	requests, bytes int64
 }
@@ -104,7 +107,7 @@ func (g *guard) serve(d door, next http.Handler, w http.ResponseWriter, r *http.
 			size = d.maxBody
 		}
 		var release func()
-		if release, err = g.reserve(c.Hash, size); err == nil {
+		if release, err = g.reserve(c, size); err == nil {
 			defer release()
 		}
 	}
@@ -140,6 +143,9 @@ func (g *guard) identify(r *http.Request, need api.Role, source netip.Prefix) (c
 		return c, nil
 	}
 
+	if c = g.lastKnown(hash); c.Role == api.AgentRole && need == api.AgentRole && g.vouches(c) {
+		return c, nil
+	}
 	ctx, cancel := context.WithTimeout(r.Context(), handoverPatience)
 	defer cancel()
 	remedy := `use the admin.json that this server wrote, or a token from "sluice tokens create"`
@@ -169,6 +175,15 @@ func (g *guard) willHear(hash string, source netip.Prefix) bool {
 	return g.known[hash] != nil || failures == nil || failures.Tokens() >= 1
 }
 
+func (g *guard) lastKnown(hash string) store.Credential {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if a := g.known[hash]; a != nil {
+		return a.credential
+	}
+	return store.Credential{}
+}
+
 func (g *guard) forget(hash string, void bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -194,10 +209,11 @@ func (g *guard) noteFailure(source netip.Prefix) {
 }
 
 // reserve counts a request against its credential, until release is called.
-func (g *guard) reserve(hash string, size int64) (release func(), err error) {
+func (g *guard) reserve(c store.Credential, size int64) (release func(), err error) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	a := remembered(g.known, hash, func() *allowance { return &allowance{rate: rate.NewLimiter(requestsPerSecond, requestBurst)} })
+	a := remembered(g.known, c.Hash, func() *allowance { return &allowance{rate: rate.NewLimiter(requestsPerSecond, requestBurst)} })
+	a.credential = c
 	switch {
 	case a.requests >= maxRequestsAtOnce || a.bytes+size > maxBytesAtOnce:
 		return nil, refuse(http.StatusTooManyRequests, "this token may have %d requests and %d MiB under way at once; wait for some to end", maxRequestsAtOnce, maxBytesAtOnce>>20)

@@ -1,11 +1,13 @@
 package server
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 
 	"sluice/internal/api"
@@ -87,6 +89,22 @@ func exchange[In, Out any](handle func(context.Context, In) (Out, error)) http.H
 	}
 }
 
+// writeLine writes a handout's program as it is. The encoder would check and copy all of it again for each device.
+func writeLine(w io.Writer, message any) error {
+	h, ok := message.(api.Handout)
+	if !ok {
+		return json.NewEncoder(w).Encode(message)
+	}
+	program := h.Program
+	h.Program = nil
+	line, err := json.Marshal(h)
+	before, after, _ := bytes.Cut(line, []byte(`"program":null`))
+	if err == nil {
+		_, err = (&net.Buffers{before, []byte(`"program":`), program, after, {'\n'}}).WriteTo(w)
+	}
+	return err
+}
+
 // feed serves a stream of JSON lines.
 func feed[In, Message any](serve func(context.Context, In, stream[Message]) error) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
@@ -99,7 +117,7 @@ func feed[In, Message any](serve func(context.Context, In, stream[Message]) erro
 					w.Header().Set("Content-Type", "application/jsonl")
 					return control.Flush()
 				},
-				send: func(m Message) error { return errors.Join(json.NewEncoder(w).Encode(m), control.Flush()) },
+				send: func(m Message) error { return errors.Join(writeLine(w, m), control.Flush()) },
 			})
 		}
 		if err != nil && !opened {

@@ -16,6 +16,7 @@ import (
 
 	"sluice/internal/api"
 	"sluice/internal/pki"
+	"sluice/internal/store"
 )
 
 // begin sends the head of a request, and none of the body that it announces.
@@ -167,15 +168,15 @@ func TestRatesAreForEachCredentialAndEachSource(t *testing.T) {
 		r := &replica{}
 		g := newGuard(nil, pki.Authority{}, newMetrics(r))
 		for range requestBurst {
-			must(g.reserve("busy", 0))()
+			must(g.reserve(store.Credential{Hash: "busy"}, 0))()
 		}
-		if _, err := g.reserve("busy", 0); err == nil {
+		if _, err := g.reserve(store.Credential{Hash: "busy"}, 0); err == nil {
 			t.Error("a credential has no rate")
 		}
 		for range maxRequestsAtOnce {
-			must(g.reserve(pki.Hash("known"), 0))
+			must(g.reserve(store.Credential{Hash: pki.Hash("known")}, 0))
 		}
-		if _, err := g.reserve(pki.Hash("known"), 0); err == nil {
+		if _, err := g.reserve(store.Credential{Hash: pki.Hash("known")}, 0); err == nil {
 			t.Error("a credential can have any number of requests at once")
 		}
 
@@ -203,7 +204,7 @@ func TestRatesAreForEachCredentialAndEachSource(t *testing.T) {
 			}
 		}
 		time.Sleep(time.Second)
-		if must(g.reserve("busy", 0)); guess("[2001:db8::1]:1", "", "") == http.StatusTooManyRequests {
+		if must(g.reserve(store.Credential{Hash: "busy"}, 0)); guess("[2001:db8::1]:1", "", "") == http.StatusTooManyRequests {
 			t.Error("a source is never heard again")
 		}
 	})

@@ -68,6 +68,10 @@ func (r *replica) open(ctx context.Context) (_ *tls.Config, err error) {
 	}
 	r.metrics = newMetrics(r)
 	r.guard = newGuard(r.store, r.authority, r.metrics)
+	r.guard.vouches = func(c store.Credential) bool {
+		s := r.issuing()
+		return s != nil && s.current.Load().contacts[c.Name].credential == c.Hash
+	}
 	r.own = r.routes()
 	return r.authority.ServerConfig(hostsOf(r.self.Servers), r.certificate)
 }
@@ -226,7 +230,7 @@ var errReplicasChanged = errors.New("the replicas have changed")
 func (r *replica) issue(term *store.Term, replicas []store.Replica) error {
 	s := &server{
 		log: r.log, term: term, store: term.Store, authority: r.authority, reach: reachOf(r.self, replicas),
-		guard: r.guard, metrics: r.metrics, activity: newActivity(), scratch: r.scratch, events: make(chan event, 4096),
+		guard: r.guard, metrics: r.metrics, activity: newActivity(), scratch: r.scratch, events: make(chan event, 16384),
 	}
 	ctx := term.Context()
 	var work sync.WaitGroup

@@ -46,6 +46,8 @@ type server struct {
 	// events carries what agents report, which is committed in batches.
 	events   chan event
 	sessions atomic.Uint64
+	bells    bells
+	encoded  encodings
 	// backingUp is held while a backup is made.
 	backingUp sync.Mutex
 }

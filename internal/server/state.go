@@ -42,6 +42,8 @@ type state struct {
 	superseded chan struct{}
 	heldOnce   sync.Once
 	held       []api.Held
+	// heldFor caches fleet.HeldFor, by the first name of each list that devices share.
+	heldFor sync.Map
 }
 
 // contact is what the server has heard from a device since it started. None of it is stored.
@@ -70,6 +72,10 @@ type draft struct {
 	// events go into the history, and writes do the rest of the storing.
 	events []api.Event
 	writes []func(*store.Tx)
+	// invitations and joined have the joins of this draft, which the database cannot know of yet:
+	// the invitations that they used, and the name for each credential, all by hash.
+	invitations map[string]store.Invitation
+	joined      map[string]string
 }
 
 // transition is a change that has been stored.
@@ -111,6 +117,7 @@ func (s *server) commit(ctx context.Context, change func(*draft) error) (transit
 	after.noteWaits(before, start)
 	s.current.Store(after)
 	close(before.superseded)
+	s.bells.ring(transition{before, after})
 	s.metrics.committed(transition{before, after}, time.Since(start))
 	for _, e := range d.events {
 		s.log.Info(string(e.Action), "by", e.Author, "subject", e.Subject, "revision", after.fleet.Revision)
@@ -203,6 +210,11 @@ func (st *state) noteWaits(before *state, now time.Time) {
 // fleet they all arrive within it, so holds are lifted in one generation and not one by one.
 const settleTime = time.Second
 
+const (
+	stormEvents  = 8
+	maxGathering = 200 * time.Millisecond
+)
+
 // event is something that an agent reported. done gets the result of storing it.
 type event struct {
 	apply func(*draft)
@@ -242,6 +254,7 @@ func (s *server) takeEvents(ctx context.Context) {
 				batch = append(batch, <-s.events)
 			}
 		}
+		start := time.Now()
 		_, err := s.commit(ctx, func(d *draft) error {
 			for _, e := range batch {
 				e.apply(d)
@@ -258,6 +271,10 @@ func (s *server) takeEvents(ctx context.Context) {
 		}
 		for _, e := range batch {
 			e.done <- err
+		}
+		// A commit costs as much for a few events as for thousands, so in a storm they are left to gather.
+		if len(s.events) >= stormEvents {
+			sleep(ctx, min(3*time.Since(start), maxGathering))
 		}
 	}
 }

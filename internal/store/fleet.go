@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"slices"
+	"strings"
 
 	"sluice/internal/addrset"
 	"sluice/internal/program"
@@ -48,6 +49,18 @@ func unchanged(a, b rollout.Device) bool {
 		a.Reported.Equal(b.Reported) && a.Enrolled == b.Enrolled && a.Skipped == b.Skipped && a.Ahead == b.Ahead && a.Paused == b.Paused
 }
 
+// rowsAtOnce spares a large fleet a round trip for each device.
+const rowsAtOnce = 32
+
+// pairs returns the placeholders for some rows of two columns.
+func pairs(rows int) string {
+	list := make([]string, rows)
+	for i := range list {
+		list[i] = fmt.Sprintf("($%d, $%d)", 2*i+1, 2*i+2)
+	}
+	return strings.Join(list, ", ")
+}
+
 // PutFleet stores the difference between the fleet as it is stored and as it is now.
 func (t *Tx) PutFleet(before, after *rollout.Fleet) {
 	if moves := encode(after.Moves); before.Revision != after.Revision || before.Generation != after.Generation || encode(before.Moves) != moves {
@@ -64,10 +77,14 @@ func (t *Tx) PutFleet(before, after *rollout.Fleet) {
 			t.exec(`DELETE FROM programs WHERE hash = $1`, hash)
 		}
 	}
+	var changed []any
 	for name, d := range after.Devices {
 		if old, ok := before.Devices[name]; !ok || !unchanged(old, d) {
-			t.exec(`INSERT INTO devices VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET state = excluded.state`, name, encodeDevice(d))
+			changed = append(changed, name, encodeDevice(d))
 		}
+	}
+	for rows := range slices.Chunk(changed, 2*rowsAtOnce) {
+		t.exec(`INSERT INTO devices VALUES `+pairs(len(rows)/2)+` ON CONFLICT (name) DO UPDATE SET state = excluded.state`, rows...)
 	}
 	for name := range before.Devices {
 		if _, kept := after.Devices[name]; !kept {

@@ -139,8 +139,16 @@ func (s *Store) Write(ctx context.Context, f func(*Tx)) error {
 		return nil
 	}
 	return s.transact(ctx, func(ctx context.Context, tx *sql.Tx) error {
+		prepared := map[string]*sql.Stmt{} // They are closed with the transaction.
 		for _, st := range t.statements {
-			if _, err := tx.ExecContext(ctx, st.query, st.args...); err != nil {
+			var err error
+			if prepared[st.query] == nil {
+				prepared[st.query], err = tx.PrepareContext(ctx, st.query)
+			}
+			if err == nil {
+				_, err = prepared[st.query].ExecContext(ctx, st.args...)
+			}
+			if err != nil {
 				return err
 			}
 		}
