@@ -103,8 +103,10 @@ type DeviceStatus struct {
 	Generation int      `json:"generation"`
 	Program    string   `json:"program"`
 	HeldFor    []string `json:"held_for"`
-	Coarse     bool     `json:"coarse,omitempty"`
-	Skipped    bool     `json:"skipped,omitempty"`
+	// HeldForMore counts the devices that HeldFor has no room for.
+	HeldForMore int  `json:"held_for_more,omitempty"`
+	Coarse      bool `json:"coarse,omitempty"`
+	Skipped     bool `json:"skipped,omitempty"`
 	// Error says why the device is not taking its program, and Warning what else is wrong there.
 	Error     string    `json:"error,omitempty"`
 	Warning   string    `json:"warning,omitempty"`

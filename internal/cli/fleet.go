@@ -41,7 +41,7 @@ func deviceNotes(d api.DeviceStatus) string {
 		{len(d.Degraded) > 0, "degraded: " + names(d.Degraded)},
 		{d.Skipped, "skipped"},
 		{d.Mode == api.Adopted, "adopted"},
-		{len(d.HeldFor) > 0, "holds openings for " + names(d.HeldFor)},
+		{len(d.HeldFor) > 0, "holds openings for " + names(append(slices.Clip(d.HeldFor), make([]string, d.HeldForMore)...))}, // Only the first few are shown.,
 		{d.Coarse, "holds more than it must"},
 		{d.Phase == rollout.Unmanaged, "not in the policy"},
 		{d.Warning != "", d.Warning},

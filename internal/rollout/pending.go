@@ -17,6 +17,8 @@ type pending struct {
 	closing map[string]flowset.Set
 	// closers groups the devices by their part.
 	closers map[flowset.Set][]string
+	// behind names those that have a part.
+	behind []string
 	// once is what at least one device is closing, and twice what at least two are.
 	once, twice flowset.Set
 	moves       []pendingMove
@@ -44,6 +46,9 @@ func newPending(s *Planner, f *Fleet, crowded bool) *pending {
 			widened[own] = s.Widen(own, translations)
 		}
 		closing := widened[own]
+		if closing != flowset.Empty {
+			p.behind = append(p.behind, name)
+		}
 		if p.closers[closing] == nil {
 			p.parts = append(p.parts, closing)
 		}
@@ -135,10 +140,13 @@ func (p *pending) blockers(holder string, held flowset.Set) []string {
 	var key []byte
 	pick := func(i int, names []string) { lists, key = append(lists, names), binary.AppendUvarint(key, uint64(i)) }
 	if p.Overlap(held, p.Or(p.twice, p.Minus(p.once, p.closing[holder]))) {
-		for i, part := range p.parts {
-			// With too many parts to try for every holder, all are named.
-			if len(p.parts) > crowd || p.Overlap(part, held) {
-				pick(i, p.closers[part])
+		if len(p.parts) > crowd { // They are too many to try for every holder, so all are named.
+			pick(0, p.behind)
+		} else {
+			for i, part := range p.parts {
+				if p.Overlap(part, held) {
+					pick(i, p.closers[part])
+				}
 			}
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"slices"
 	"strconv"
+	"sync"
 
 	"sluice/internal/analyze"
 	"sluice/internal/api"
@@ -100,10 +101,11 @@ func (s *server) plan(ctx context.Context, p api.Proposal) (api.Plan, error) {
 		return api.Plan{}, err
 	}
 	before := s.current.Load()
+	review := beginReview(before, next)
 	after := &state{revision: next.Revision, fleet: before.fleet.Clone()}
 	revise(after.fleet, before.revision, next.Revision)
 	after.fleet.Advance(rollout.NewPlanner(flowset.DefaultBudget))
-	return s.describe(transition{before, after}, next), nil
+	return s.describe(transition{before, after}, review), nil
 }
 
 func (s *server) apply(ctx context.Context, p api.Proposal) (api.Plan, error) {
@@ -119,7 +121,7 @@ func (s *server) apply(ctx context.Context, p api.Proposal) (api.Plan, error) {
 		switch t, err := s.adoptBeside(ctx, p, next, groups); {
 		case err == nil:
 			// The closings are on their way already: putting the change into words delays nothing.
-			return s.describe(t, next), nil
+			return s.describe(t, beginReview(t.before, next)), nil
 		case !errors.Is(err, errOvertaken) || ctx.Err() != nil:
 			return api.Plan{}, err
 		}
@@ -163,15 +165,35 @@ func (d *draft) retryFailed() {
 	}
 }
 
-func (s *server) describe(t transition, next candidate) api.Plan {
-	before, after := t.before.fleet, t.after.fleet
+// review waits for the parts of a plan that need no rollout, and so are worked out side by side.
+type review func() (analyze.Diff, policy.Problems)
+
+func beginReview(before *state, next candidate) review {
 	// A template is as good as enrolled: its machines are where its addresses are, or there is nothing there to guard.
-	enrolled := func(name string) bool { return after.Devices[name].Enrolled || policy.IsTemplateName(name) }
-	plan := api.Plan{
-		Base: before.Revision, Revision: after.Revision, Diff: analyze.Compare(t.before.revision, t.after.revision),
-		Staged: after.Holding(), Waived: after.Waived(), Held: t.after.heldFlows(),
-		Warnings: slices.Concat(next.warnings, t.after.revision.Warnings(), analyze.Unguarded(t.before.revision, t.after.revision, enrolled)),
+	enrolled := func(name string) bool { return before.fleet.Devices[name].Enrolled || policy.IsTemplateName(name) }
+	diff := begin(func() analyze.Diff { return analyze.Compare(before.revision, next.Revision) })
+	warnings := begin(next.Warnings)
+	unguarded := begin(func() policy.Problems { return analyze.Unguarded(before.revision, next.Revision, enrolled) })
+	return func() (analyze.Diff, policy.Problems) {
+		return diff(), slices.Concat(next.warnings, warnings(), unguarded())
 	}
+}
+
+// begin starts some work, and returns a function that waits for its result. A panic is passed to
+// that function's caller, so that it ends one request and not the server.
+func begin[T any](work func() T) func() T {
+	result := sync.OnceValue(work)
+	go func() {
+		defer func() { _ = recover() }()
+		result()
+	}()
+	return result
+}
+
+func (s *server) describe(t transition, review review) api.Plan {
+	before, after := t.before.fleet, t.after.fleet
+	plan := api.Plan{Base: before.Revision, Revision: after.Revision, Staged: after.Holding(), Waived: after.Waived(), Held: t.after.heldFlows()}
+	plan.Diff, plan.Warnings = review()
 	s.describeWorkloads(&plan, t)
 	for _, group := range plan.Groups {
 		if g := t.after.revision.Policy.Groups[group]; g.Live() && len(plan.Opened)+len(plan.Closed) > 0 {

@@ -65,7 +65,7 @@ func (s *server) explain(q api.Inquiry) (trace api.Answers, err error) {
 
 func (s *server) situation(st *state, name string, members program.Members) analyze.Situation {
 	d := st.fleet.Devices[name]
-	now := analyze.Situation{Members: members, Addresses: d.Addresses(), Running: d.Next, HeldFor: st.fleet.HeldFor(name), Paused: d.Paused}
+	now := analyze.Situation{Members: members, Addresses: d.Addresses(), Running: d.Next, HeldFor: st.awaitedBy(name), Paused: d.Paused}
 	for _, b := range st.blocksOn(name, s.serverAddrs()) {
 		now.Blocked = now.Blocked.Union(b.Addrs)
 	}

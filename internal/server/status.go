@@ -4,6 +4,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"sync"
 	"time"
 
 	"sluice/internal/analyze"
@@ -24,7 +25,7 @@ func (s *server) status() api.Status {
 	for _, name := range f.Names() {
 		d, heard := f.Devices[name], st.contacts[name]
 		device := api.DeviceStatus{
-			Name: name, Phase: st.phases[name], Online: d.Online, HeldFor: f.HeldFor(name), Coarse: d.Coarse, Skipped: d.Skipped,
+			Name: name, Phase: st.phases[name], Online: d.Online, HeldFor: st.awaitedBy(name), Coarse: d.Coarse, Skipped: d.Skipped,
 			Error: st.failure(name), Warning: heard.report.Warning, LastSeen: heard.seen, Addresses: d.Addresses().Strings(),
 		}
 		device.Firewalls, device.Paused, device.Pause, device.Drift = heard.report.Survey.Firewalls, d.Paused, heard.report.Pause, heard.report.Drift
@@ -50,6 +51,11 @@ func (s *server) status() api.Status {
 		}
 		status.Devices = append(status.Devices, device)
 	}
+	for i, d := range status.Devices {
+		if more := len(d.HeldFor) - maxHeldFor; more > 0 {
+			status.Devices[i].HeldFor, status.Devices[i].HeldForMore = d.HeldFor[:maxHeldFor], more
+		}
+	}
 	groups := s.groups.Groups().ByName
 	for _, name := range slices.Sorted(maps.Keys(groups)) {
 		if groups[name].Problem != "" {
@@ -57,6 +63,19 @@ func (s *server) status() api.Status {
 		}
 	}
 	return status
+}
+
+// maxHeldFor keeps the status from growing with the square of the fleet.
+const maxHeldFor = 100
+
+// awaitedBy is fleet.HeldFor, worked out once for all the devices that share a list.
+func (st *state) awaitedBy(name string) []string {
+	list := st.fleet.Devices[name].HeldFor
+	if len(list) == 0 {
+		return nil
+	}
+	names, _ := st.heldFor.LoadOrStore(&list[0], sync.OnceValue(func() []string { return st.fleet.HeldFor(name) }))
+	return names.(func() []string)()
 }
 
 // failure says why a device is not taking its program, if that is known.
