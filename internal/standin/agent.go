@@ -32,6 +32,9 @@ func (a *agent) join(ctx context.Context, token api.JoinToken, name string) erro
 	client := api.NewClient([]string{a.server}, pki.PinnedConfig(token.Pin), "")
 	defer client.Close()
 	joined, err := api.Call[api.Joined](ctx, client, http.MethodPost, api.JoinRoute, request)
+	for failures := 0; err != nil && failures < 8 && backOff(ctx, failures); failures++ {
+		joined, err = api.Call[api.Joined](ctx, client, http.MethodPost, api.JoinRoute, request)
+	}
 	if err == nil {
 		a.tls, err = pki.ClientConfig(joined.CA)
 	}
@@ -41,19 +44,63 @@ func (a *agent) join(ctx context.Context, token api.JoinToken, name string) erro
 	return err
 }
 
-// run stays connected until the context ends, backing off as a real agent does.
+// run stays connected until the context ends.
 func (a *agent) run(ctx context.Context) {
 	for failures := 0; ctx.Err() == nil; failures++ {
 		if a.session(ctx) {
 			failures = 0
 		}
 		a.client.Close()
-		ceiling := min(200*time.Millisecond<<min(failures, 6), 8*time.Second)
-		select {
-		case <-time.After(ceiling/2 + rand.N(ceiling/2)):
-		case <-ctx.Done():
-		}
+		backOff(ctx, failures)
 	}
+}
+
+// backOff waits as long as a real agent does, and returns false if the context ended first.
+func backOff(ctx context.Context, failures int) bool {
+	ceiling := min(200*time.Millisecond<<min(failures, 6), 8*time.Second)
+	select {
+	case <-time.After(ceiling/2 + rand.N(ceiling/2)):
+		return true
+	case <-ctx.Done():
+		return false
+	}
+}
+
+// Follow enrols devices with the server of a context, and has each confirm whatever it is handed until stop is called.
+func Follow(ctx context.Context, admin api.Context, names []string) (stop func(), err error) {
+	client, err := admin.Client()
+	if err != nil {
+		return nil, err
+	}
+	defer client.Close()
+	var fleet sync.WaitGroup
+	ctx, cancel := context.WithCancel(ctx)
+	stop = func() {
+		cancel()
+		fleet.Wait()
+	}
+	for _, name := range names {
+		token, err := invite(ctx, client, name, 1)
+		a := &agent{tally: new(tally)}
+		if err == nil {
+			a.server = token.Servers[0]
+			err = a.join(ctx, token, name)
+		}
+		if err != nil {
+			stop()
+			return nil, err
+		}
+		fleet.Go(func() { a.run(ctx) })
+	}
+	return stop, nil
+}
+
+func invite(ctx context.Context, admin *api.Client, name string, uses int) (api.JoinToken, error) {
+	made, err := api.Call[api.Token](ctx, admin, http.MethodPost, "/v1/devices/"+name+"/enroll", api.Invitation{TTL: time.Hour, Uses: uses})
+	if err != nil {
+		return api.JoinToken{}, err
+	}
+	return api.ParseJoinToken(made.Token)
 }
 
 func (a *agent) session(ctx context.Context) (opened bool) {

@@ -174,16 +174,12 @@ func (r *run) time(phase func() error) (Cost, error) {
 }
 
 func (r *run) enrol(ctx context.Context, fleet *sync.WaitGroup) error {
-	made, err := api.Call[api.Token](ctx, r.admin, http.MethodPost, "/v1/devices/host-*/enroll", api.Invitation{TTL: time.Hour, Uses: r.agents})
-	if err != nil {
-		return err
-	}
-	token, err := api.ParseJoinToken(made.Token)
+	token, err := invite(ctx, r.admin, "host-*", r.agents)
 	if err != nil {
 		return err
 	}
 	var joining errgroup.Group
-	joining.SetLimit(500)
+	joining.SetLimit(250)
 	for i := range r.agents {
 		// One address of the server has too few ports on this side.
 		a := &agent{server: fmt.Sprintf("127.0.0.%d:%s", 1+i%64, port), tally: &r.tally}
