@@ -27,7 +27,7 @@ func (c *comparer) cause(s *shift, cell reach.Cell, d *policy.Device) (policy.Po
 		if far.Own {
 			far = cell.Dst
 		}
-		return d.Pos, "the change to what the device at " + d.Pos.Short() + " allows on " + InterfaceName(far.Interface(far.Addrs.First()))
+		return d.Pos, "the change to what the device at " + d.Pos.Short() + " allows on " + InterfaceName(far.Interface(far.Addrs().First()))
 	case c.before == c.after && s.now != nil:
 		return s.now.Pos, cite(s.now)
 	case c.before == c.after:

@@ -30,6 +30,9 @@ type slab struct {
 }
 
 func (c *comparer) slabs(flows flowset.Set) (slabs []slab) {
+	if known, ok := c.slabbed[flows]; ok {
+		return known
+	}
 	prefix := ""
 	pieces, all := c.Pieces(flows, maxPieces)
 	if !all {
@@ -53,7 +56,8 @@ func (c *comparer) slabs(flows flowset.Set) (slabs []slab) {
 		}
 		s.service = prefix + c.serviceTexts[services]
 	}
-	return slices.DeleteFunc(slabs, func(s slab) bool { return c.Real(s.flows) == flowset.Empty })
+	c.slabbed[flows] = slices.DeleteFunc(slabs, func(s slab) bool { return c.Real(s.flows) == flowset.Empty })
+	return c.slabbed[flows]
 }
 
 // phrase is one source, one destination and one service.
@@ -189,7 +193,7 @@ func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, 
 	if field == flowset.Dst {
 		asked = slab.dst
 	}
-	whole := slab.family.Part(end.Addrs)
+	whole := slab.family.Part(end.Addrs())
 	w.addrs = asked.Intersect(whole)
 	if w.addrs.IsZero() {
 		cache[end] = w
@@ -199,7 +203,7 @@ func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, 
 	zone, was := c.zoneWords(end, newZones, terms), c.zoneWords(end, oldZones, terms)
 	home := c.homeAddrs(end)
 	w.natural = home.Overlaps(w.addrs) && (!end.Own || w.addrs.Equal(whole))
-	moved := zone != was || c.before == c.after && program.NameOf(end.Classes[oldTable]) != program.NameOf(end.Classes[newTable]) && !end.Addrs.Covers(home)
+	moved := zone != was || c.before == c.after && program.NameOf(end.Classes[oldTable]) != program.NameOf(end.Classes[newTable]) && !end.Addrs().Covers(home)
 	note := ""
 	switch {
 	case zone == was:
@@ -219,8 +223,8 @@ func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, 
 		w.text = zone // A hold on all of a zone's own addresses.
 	case !w.addrs.Equal(whole):
 		w.text = c.narrowedWords(zone, w.addrs, whole, terms)
-	case moved && end.Addrs.Len() <= listed:
-		w.text = zone + ":" + addrWords(end.Addrs)
+	case moved && end.Addrs().Len() <= listed:
+		w.text = zone + ":" + addrWords(end.Addrs())
 	default:
 		w.text, w.dual = zone, !home.V4().IsZero() && !home.V6().IsZero()
 	}
@@ -251,9 +255,9 @@ func (s *shift) terms(field flowset.Field) (terms []program.Term) {
 func (c *comparer) homeAddrs(end *reach.End) addrset.Set {
 	leaves := c.leaves(end.Classes[newZones], c.after.Policy)
 	if len(leaves) != 1 {
-		return end.Addrs
+		return end.Addrs()
 	}
-	if z := c.after.Policy.Zones[leaves[0]]; len(z.Subnets) > 0 && z.Owned.Overlaps(end.Addrs) {
+	if z := c.after.Policy.Zones[leaves[0]]; len(z.Subnets) > 0 && z.Owned.Overlaps(end.Addrs()) {
 		return z.Owned
 	}
 	return c.after.Policy.Unowned.Minus(unroutable)
@@ -283,7 +287,7 @@ func (c *comparer) zoneWords(end *reach.End, table int, terms []program.Term) st
 		return policy.FW
 	case len(leaves) == 0:
 		return noZone
-	case len(leaves) > 1 && packet.LinkScoped.Covers(end.Addrs):
+	case len(leaves) > 1 && packet.LinkScoped.Covers(end.Addrs()):
 		return "link-local " + strings.Join(leaves, "/")
 	}
 	return strings.Join(leaves, "/")

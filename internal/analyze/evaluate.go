@@ -40,7 +40,7 @@ type Decision struct {
 func (e *Evaluator) Zones(iface string, a netip.Addr) []*policy.Zone {
 	owner := e.Policy.Owner(a)
 	if iface == "" {
-		if owner != nil && slices.Contains(e.Policy.OwnZones(e.Device), owner) {
+		if owner != nil && e.Device.MayBeIn(owner) {
 			return []*policy.Zone{owner}
 		}
 		return nil

@@ -2,10 +2,8 @@ package analyze
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 
-	"sluice/internal/addrset"
 	"sluice/internal/compile"
 	"sluice/internal/flowset"
 	"sluice/internal/policy"
@@ -31,16 +29,17 @@ type finding struct {
 
 // idleEntries warns of the rules, policies and nat entries that do nothing.
 func idleEntries(s *reach.Space, r *Revision) (out policy.Problems) {
-	found := map[policy.Pos]finding{}
+	all := &surveys{Space: s, found: map[policy.Pos]*finding{}, byList: map[**policy.Origin][]*finding{}, indexes: map[*program.Case]*boundsIndex{}}
 	// Redundancy is judged in a second pass, without the shadowed rules. Otherwise, of two equal rules,
 	// each would be reported because of the other.
+	devices := policy.Sorted(r.Policy.Devices)
 	for _, goal := range []use{redundant, needed} {
 		seen := map[*compile.Compiled]bool{}
-		for _, d := range policy.Sorted(r.Policy.Devices) {
+		for _, d := range devices {
 			if c := r.Devices[d.Name]; !seen[c] {
 				seen[c] = true
 				for _, stage := range program.Stages {
-					(&survey{Space: s, table: c.Program.Tables[stage], origins: c.Origins[stage], found: found, goal: goal}).run()
+					(&survey{surveys: all, table: c.Program.Tables[stage], origins: c.Origins[stage], findings: all.of(c.Origins[stage]), goal: goal}).run()
 				}
 			}
 		}
@@ -55,7 +54,7 @@ func idleEntries(s *reach.Space, r *Revision) (out policy.Problems) {
 	}
 	for _, o := range origins {
 		p := policy.Problem{Pos: o.Pos}
-		switch f := found[o.Pos]; {
+		switch f := all.at(o.Pos); {
 		case f.use == matchesNothing && o.Section == "nat":
 			p.Message, p.Remedy = "no device can match this entry", "bind its zone on a device that it names, or remove it"
 		case f.use == matchesNothing:
@@ -74,137 +73,188 @@ func idleEntries(s *reach.Space, r *Revision) (out policy.Problems) {
 	return out
 }
 
+// surveys is what the surveys of all tables share.
+type surveys struct {
+	*reach.Space
+	found map[policy.Pos]*finding
+	// byList and indexes go by the first item of lists that many tables have.
+	byList  map[**policy.Origin][]*finding
+	indexes map[*program.Case]*boundsIndex
+}
+
+func (s *surveys) at(pos policy.Pos) *finding {
+	if s.found[pos] == nil {
+		s.found[pos] = new(finding)
+	}
+	return s.found[pos]
+}
+
+func (s *surveys) of(origins []*policy.Origin) []*finding {
+	if len(origins) == 0 {
+		return nil
+	}
+	if s.byList[&origins[0]] == nil {
+		findings := make([]*finding, len(origins))
+		for i, o := range origins {
+			findings[i] = s.at(o.Pos)
+		}
+		s.byList[&origins[0]] = findings
+	}
+	return s.byList[&origins[0]]
+}
+
 // survey raises the findings for one table's entries, as far as a goal.
 type survey struct {
-	*reach.Space
+	*surveys
 	table    *program.Table
 	origins  []*policy.Origin
-	found    map[policy.Pos]finding
+	findings []*finding
 	goal     use
-	lists    map[[2]*reach.End]boundedList
 	bySource map[*reach.End][]int
 }
 
 type boundedList struct {
 	reach.List
-	bounds []bounds
+	*boundsIndex
 }
 
 func (s *survey) wants(i int) bool {
-	use := s.found[s.origins[i].Pos].use
+	use := s.findings[i].use
 	return use < s.goal && (s.goal != needed || use == redundant)
 }
 
 func (s *survey) run() {
-	var srcs, dsts []*reach.End
-	var cell func(src, dst *reach.End) reach.Cell
+	var grid *reach.Grid
+	var srcs, dsts endsByZone
 	for i, rule := range s.table.Rules {
 		if !s.wants(i) {
 			continue
 		}
-		if cell == nil {
-			srcs, dsts, cell = s.Grid(s.table)
-			s.lists, s.bySource = map[[2]*reach.End]boundedList{}, map[*reach.End][]int{}
+		if grid == nil {
+			grid, s.bySource = s.Grid(s.table), map[*reach.End][]int{}
+			from, to := grid.Ends()
+			srcs, dsts = byZone(from), byZone(to)
 		}
-		to := within(dsts, rule.Dest)
-		for _, src := range within(srcs, rule.Source) {
+		to := dsts.within(rule.Dest)
+		for _, src := range srcs.within(rule.Source) {
 			for _, dst := range to {
 				if s.wants(i) && (!src.Own || !dst.Own) {
-					s.examine(cell(src, dst), i)
+					s.examine(grid.Cell(src, dst), i)
 				}
 			}
 		}
 	}
 }
 
-func within(ends []*reach.End, condition program.End) (out []*reach.End) {
+type endsByZone map[string][]*reach.End
+
+func byZone(ends []*reach.End) endsByZone {
+	index := make(endsByZone, len(ends))
 	for _, e := range ends {
 		if e.Classes[0] != nil {
-			if _, ok := condition.Within(*e.Classes[0]); ok {
-				out = append(out, e)
+			index[program.AnyZone] = append(index[program.AnyZone], e)
+			for _, zone := range e.Classes[0].Zones {
+				index[zone] = append(index[zone], e)
 			}
 		}
 	}
-	return out
+	return index
 }
 
-func (s *survey) list(c reach.Cell) boundedList {
-	key := [2]*reach.End{c.Src, c.Dst}
-	l, ok := s.lists[key]
-	if !ok {
-		l = s.bounded(c.List(0))
-		s.lists[key] = l
+func (index endsByZone) within(condition program.End) []*reach.End {
+	ends := index[condition.Any[0].Zone]
+	if len(condition.Any) > 1 {
+		ends = index[program.AnyZone]
+	} else if condition.Not == nil && condition.Via == nil {
+		return ends
 	}
-	return l
+	return slices.DeleteFunc(slices.Clone(ends), func(e *reach.End) bool {
+		_, ok := condition.Within(*e.Classes[0])
+		return !ok
+	})
 }
 
 func (s *survey) bounded(list reach.List) boundedList {
-	l := boundedList{List: list}
-	for _, k := range l.Cases {
-		l.bounds = append(l.bounds, boundsOf(k, s.table))
+	if len(list.Cases) == 0 {
+		return boundedList{list, new(boundsIndex)}
 	}
-	return l
+	if s.indexes[&list.Cases[0]] == nil {
+		s.indexes[&list.Cases[0]] = newBoundsIndex(list.Cases, s.table)
+	}
+	return boundedList{list, s.indexes[&list.Cases[0]]}
 }
 
 func (s *survey) raise(i int, use use, other *policy.Origin) {
-	if pos := s.origins[i].Pos; use > s.found[pos].use {
-		s.found[pos] = finding{use, other}
+	if use > s.findings[i].use {
+		*s.findings[i] = finding{use, other}
 	}
+}
+
+// differs reports whether a later case would treat a rule's flows in any other way.
+func differs(rule, later *program.Rule) bool {
+	return later.Action != rule.Action || later.Log || later.Limit != nil
 }
 
 // examine looks at what the table's i-th rule does in one cell.
 func (s *survey) examine(c reach.Cell, i int) {
-	l := s.list(c)
-	at, present := slices.BinarySearchFunc(l.Cases, i, func(k program.Case, i int) int { return k.Index - i })
+	list := c.List(0)
+	at, present := slices.BinarySearchFunc(list.Cases, i, func(k program.Case, i int) int { return k.Index - i })
 	if !present {
 		if at > 0 { // The list ends at a rule that matches everything.
-			s.raise(i, shadowed, s.origins[l.Cases[at-1].Index])
+			s.raise(i, shadowed, s.origins[list.Cases[at-1].Index])
 		}
 		return
 	}
+	l, rule := s.bounded(list), list.Cases[at]
+	near := l.meeting(&l.cases[at])
+	self, _ := slices.BinarySearch(near, at)
+
+	// Most rules stand alone ahead of a policy that does otherwise, which takes no diagram to see.
+	if later := near[self+1:]; self == 0 && surelyMatches(rule, s.table, c) &&
+		(len(later) == 1 && l.Cases[later[0]].Unconditional() && differs(rule.Rule, l.Cases[later[0]].Rule) ||
+			len(later) == 0 && !rule.Unconditional() && s.table.Default != rule.Action) {
+		s.raise(i, needed, nil)
+		return
+	}
+
 	flows := s.Real(c.Within(s.Match(l.List, at)))
 	var other *policy.Origin
-	for j := 0; j < at && flows != flowset.Empty; j++ {
-		if l.bounds[j].meets(&l.bounds[at]) && s.Overlap(flows, s.Match(l.List, j)) {
+	for _, j := range near[:self] {
+		if flows != flowset.Empty && s.Overlap(flows, s.Match(l.List, j)) {
 			flows, other = s.Minus(flows, s.Match(l.List, j)), s.origins[l.Cases[j].Index]
 		}
 	}
-	rule := l.Cases[at]
 	switch {
 	case flows == flowset.Empty && other == nil:
-		return
 	case flows == flowset.Empty:
 		s.raise(i, shadowed, other)
-		return
 	case s.origins[i].Section != "rules" || rule.Log || rule.Limit != nil:
 		s.raise(i, needed, nil)
-		return
 	case s.goal == redundant:
 		s.raise(i, redundant, nil)
-		return
+	default:
+		s.examineLater(c, l, at, near[self+1:], flows)
 	}
-
-	s.examineLater(c, l, at, flows)
 }
 
 // examineLater looks at what would become of the flows of a list's case without it.
-func (s *survey) examineLater(c reach.Cell, l boundedList, at int, flows flowset.Set) {
-	rule, covers := l.Cases[at], l.bounds[at]
+func (s *survey) examineLater(c reach.Cell, l boundedList, at int, near []int, flows flowset.Set) {
+	rule, covers := l.Cases[at], l.cases[at]
 	var other *policy.Origin
-	for from := at + 1; ; from = 0 {
-		for j := from; j < len(l.Cases); j++ {
-			if !l.bounds[j].meets(&covers) || !s.Overlap(flows, s.Match(l.List, j)) {
+	for {
+		for _, j := range near {
+			if !s.Overlap(flows, s.Match(l.List, j)) {
 				continue
 			}
 			later := l.Cases[j]
-			if later.Action != rule.Action || later.Log || later.Limit != nil {
+			if differs(rule.Rule, later.Rule) {
 				s.raise(rule.Index, needed, nil)
 				return
 			}
 			// A shadowed entry has a warning of its own, and may be removed because of it.
-			if origin := s.origins[later.Index]; s.found[origin.Pos].use > shadowed {
-				if flows, other = s.Minus(flows, s.Match(l.List, j)), origin; flows == flowset.Empty {
-					s.found[s.origins[rule.Index].Pos] = finding{redundant, other}
+			if s.findings[later.Index].use > shadowed {
+				if flows, other = s.Minus(flows, s.Match(l.List, j)), s.origins[later.Index]; flows == flowset.Empty {
+					*s.findings[rule.Index] = finding{redundant, other}
 					return
 				}
 			}
@@ -213,6 +263,7 @@ func (s *survey) examineLater(c reach.Cell, l boundedList, at int, flows flowset
 			break
 		}
 		l = s.listAfter(c, l.Cases[len(l.Cases)-1].Index)
+		near = l.meeting(&covers)
 	}
 	if s.table.Default != rule.Action {
 		s.raise(rule.Index, needed, nil)
@@ -248,37 +299,4 @@ func (s *survey) rulesFrom(src *reach.End) []int {
 		s.bySource[src] = places
 	}
 	return places
-}
-
-// bounds is a cheap cover of a case. It spares the diagram nearly all of a long list's pairs.
-type bounds struct {
-	firstService, lastService uint32
-	src, dst                  [2]netip.Addr
-}
-
-func boundsOf(c program.Case, t *program.Table) bounds {
-	b := bounds{lastService: 1 << 24, src: span(c.Src, t), dst: span(c.Dst, t)}
-	for i, s := range c.Traffic.Services {
-		first, last := uint32(s.Proto)<<16|uint32(s.Ports.First), uint32(s.Proto)<<16|uint32(s.Ports.Last)
-		if i == 0 {
-			b.firstService, b.lastService = first, last
-		}
-		b.firstService, b.lastService = min(b.firstService, first), max(b.lastService, last)
-	}
-	return b
-}
-
-func span(n program.Narrowing, t *program.Table) [2]netip.Addr {
-	addrs := addrset.All
-	if len(n.Any) == 1 && !n.Any[0].Addrs.IsZero() {
-		addrs = n.Any[0].Addrs
-	} else if len(n.Any) == 1 && !t.Static[n.Any[0].Static].IsZero() {
-		addrs = t.Static[n.Any[0].Static]
-	}
-	return [2]netip.Addr{addrs.First(), addrs.Ranges()[addrs.Len()-1].To()}
-}
-
-func (b *bounds) meets(o *bounds) bool {
-	return b.firstService <= o.lastService && o.firstService <= b.lastService &&
-		!b.dst[1].Less(o.dst[0]) && !o.dst[1].Less(b.dst[0]) && !b.src[1].Less(o.src[0]) && !o.src[1].Less(b.src[0])
 }

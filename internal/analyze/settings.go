@@ -18,13 +18,13 @@ func Succeed(current *Revision, files []policy.File, server []netip.AddrPort) (*
 	// A text that only parses along with the settings cannot set any of their keys.
 	settings := current.Settings()
 	if p, err := policy.Parse(files); err == nil {
-		settings = slices.DeleteFunc(settings, func(s policy.Setting) bool { return written(p, s.SettingKey) != nil })
+		settings = slices.DeleteFunc(settings, func(s policy.Setting) bool { return inText(p, s.SettingKey) != nil })
 	}
 	return Revise(current, files, settings, server)
 }
 
-// written returns the setting that the policy's own text has for a key, or nil.
-func written(p *policy.Policy, key policy.SettingKey) *policy.Setting {
+// inText returns the setting that the policy's own text has for a key, or nil.
+func inText(p *policy.Policy, key policy.SettingKey) *policy.Setting {
 	if w, err := p.Workload(key.Device, key.Module); err == nil {
 		if i := slices.IndexFunc(w.Settings, func(s *policy.Setting) bool { return s.Pos != nil && s.SettingKey == key }); i >= 0 {
 			return w.Settings[i]

@@ -52,6 +52,7 @@ type comparer struct {
 	services      []*policy.Service
 	// serviceTexts holds the words for each set of services that has come up.
 	serviceTexts map[flowset.Set]string
+	slabbed      map[flowset.Set][]slab
 	// groups are the static groups that mean the same in both revisions, or that only one has.
 	groups []*policy.Group
 	// edits is filled on first use.
@@ -69,7 +70,7 @@ func newComparer(s *reach.Space, before, after *Revision) *comparer {
 	groups := slices.DeleteFunc(slices.Concat(policy.Sorted(after.Policy.Groups), policy.Sorted(before.Policy.Groups)), func(g *policy.Group) bool {
 		return g.Live() || membersEdited(before.Policy.Groups[g.Name], after.Policy.Groups[g.Name])
 	})
-	return &comparer{Space: s, before: before, after: after, found: map[comparison][]*shift{}, services: services, serviceTexts: map[flowset.Set]string{}, groups: groups}
+	return &comparer{Space: s, before: before, after: after, found: map[comparison][]*shift{}, services: services, serviceTexts: map[flowset.Set]string{}, slabbed: map[flowset.Set][]slab{}, groups: groups}
 }
 
 func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope flowset.Set) []*shift {
@@ -79,7 +80,6 @@ func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope
 		return shifts
 	}
 	oldT, newT := was.Program.Tables[stage], now.Program.Tables[stage]
-	inOld, inNew := oldT.RuleIDs(), newT.RuleIDs()
 	byKey := map[shiftKey]*shift{}
 	for cell := range c.ChangedCells(scope, oldT, newT, zonesAt(was, stage), zonesAt(now, stage)) {
 		oldList, newList := cell.List(oldTable), cell.List(newTable)
@@ -89,11 +89,11 @@ func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope
 				k := shiftKey{stage: stage, before: before.Action, after: after.Action, flows: flows, allowance: min(before.Case, after.Case) == reach.AllowedStep}
 				if before.Case >= 0 {
 					k.wasRule, k.was = entryAt(was, stage, oldList.Cases[before.Case])
-					k.wasKept = inNew[k.wasRule.ID]
+					k.wasKept = c.HasRule(newT, k.wasRule)
 				}
 				if after.Case >= 0 {
 					k.nowRule, k.now = entryAt(now, stage, newList.Cases[after.Case])
-					k.nowKept = inOld[k.nowRule.ID]
+					k.nowKept = c.HasRule(oldT, k.nowRule)
 				}
 				if byKey[k] == nil {
 					byKey[k] = &shift{shiftKey: k}

@@ -1,8 +1,11 @@
 package compile
 
 import (
+	"fmt"
 	"maps"
 	"slices"
+	"strings"
+	"sync"
 
 	"sluice/internal/addrset"
 	"sluice/internal/packet"
@@ -19,10 +22,15 @@ type gathered struct {
 }
 
 func (cs classes) add(zones []string, addrs addrset.Set) {
-	if addrs.IsZero() {
-		return
+	if !addrs.IsZero() {
+		cs.addSorted(slices.Compact(slices.Sorted(slices.Values(zones))), addrs)
 	}
-	zones = slices.Compact(slices.Sorted(slices.Values(zones)))
+}
+
+func (cs classes) addSorted(zones []string, addrs addrset.Set) {
+	if len(zones) == 0 {
+		zones = nil
+	}
 	name := program.Class{Zones: zones}.Name()
 	if cs[name] == nil {
 		cs[name] = &gathered{zones: zones}
@@ -48,23 +56,52 @@ func lineages(zones []*policy.Zone) (names []string) {
 	return names
 }
 
-// classifier spells out, for every interface and address, the zones that an end is in.
-func (c *Compiler) classifier(d *policy.Device) program.Classifier {
-	own := classes{}
-	var zoned []addrset.Set
-	for _, z := range c.policy.OwnZones(d) {
-		own.add(append(z.Lineage(), program.OwnZone), z.Owned)
-		zoned = append(zoned, z.Owned)
+func zoneNames(zones []*policy.Zone) []string {
+	names := make([]string, len(zones))
+	for i, z := range zones {
+		names[i] = z.Name
 	}
-	own.add([]string{program.OwnZone}, addrset.All.Minus(addrset.Set{}.Union(zoned...)))
+	return names
+}
 
-	anchors := map[*policy.Zone]*policy.Zone{}
-	for _, z := range c.zones {
-		anchors[z] = d.Anchor(z)
+// sharedClasses returns the classes that a key says all about, and works them out if they are new.
+func (c *Compiler) sharedClasses(find func(classes), key ...any) []program.Class {
+	text := fmt.Sprintln(key...)
+	list, ok := c.classLists[text]
+	if !ok {
+		found := classes{}
+		find(found)
+		list = found.list()
+		c.classLists[text] = list
 	}
-	out := program.Classifier{Own: own.list()}
+	return list
+}
+
+func (c *Compiler) ownZones(d *policy.Device) []*policy.Zone {
+	return slices.DeleteFunc(slices.Clone(c.zones), func(z *policy.Zone) bool { return !d.MayBeIn(z) })
+}
+
+// classifier spells out, for every interface and address, the zones that an end is in.
+func (c *Compiler) classifier(d *policy.Device, own []*policy.Zone) (out program.Classifier) {
+	out.Own = c.sharedClasses(func(found classes) {
+		var zoned []addrset.Set
+		for _, z := range own {
+			found.add(append(z.Lineage(), program.OwnZone), z.Owned)
+			zoned = append(zoned, z.Owned)
+		}
+		found.add([]string{program.OwnZone}, addrset.All.Minus(addrset.Set{}.Union(zoned...)))
+	}, "own", zoneNames(own))
+
+	bound, anchors := boundZones(d), sync.OnceValue(func() []*policy.Zone {
+		anchors := make([]*policy.Zone, len(c.zones))
+		for i, z := range c.zones {
+			anchors[i] = d.Anchor(z)
+		}
+		return anchors
+	})
 	for _, link := range d.Links {
-		out.Links = append(out.Links, program.Link{Pattern: link.Pattern, Classes: c.linkClasses(link, anchors)})
+		classes := c.sharedClasses(func(found classes) { c.linkClasses(found, link, anchors()) }, "link", zoneNames(link.Zones), link.Transit, bound)
+		out.Links = append(out.Links, program.Link{Pattern: link.Pattern, Classes: classes})
 	}
 	// A bridge is in no zone, whatever wider pattern it matches.
 	for _, bridge := range d.Bridges {
@@ -74,12 +111,12 @@ func (c *Compiler) classifier(d *policy.Device) program.Classifier {
 	return out
 }
 
-func (c *Compiler) linkClasses(link *policy.Link, anchors map[*policy.Zone]*policy.Zone) []program.Class {
-	found := classes{}
+// linkClasses takes each zone's anchor, in the order of the zones.
+func (c *Compiler) linkClasses(found classes, link *policy.Link, anchors []*policy.Zone) {
 	add := func(addrs addrset.Set, zones ...*policy.Zone) {
 		names := lineages(zones)
 		for _, z := range zones {
-			if slices.Contains(link.Zones, anchors[z]) {
+			if i, _ := slices.BinarySearchFunc(c.zones, z.Name, func(z *policy.Zone, name string) int { return strings.Compare(z.Name, name) }); slices.Contains(link.Zones, anchors[i]) {
 				for _, name := range z.Lineage() {
 					names = append(names, program.Via(name))
 				}
@@ -94,12 +131,12 @@ func (c *Compiler) linkClasses(link *policy.Link, anchors map[*policy.Zone]*poli
 		add(linkScoped, link.Zones...)
 	}
 	catchAll := link.CatchAll()
-	for _, z := range c.zones {
-		switch owned := z.Owned.Minus(linkScoped); {
-		case slices.Contains(link.Zones, anchors[z]) || anchors[z] == nil && link.Transit:
-			add(owned, z)
+	for i, z := range c.zones {
+		switch {
+		case slices.Contains(link.Zones, anchors[i]) || anchors[i] == nil && link.Transit:
+			add(z.Owned.Minus(linkScoped), z)
 		case catchAll != nil && len(catchAll.Subnets) == 0:
-			add(owned, catchAll)
+			add(z.Owned.Minus(linkScoped), catchAll)
 		}
 	}
 	switch unowned := c.policy.Unowned.Minus(linkScoped); {
@@ -108,47 +145,62 @@ func (c *Compiler) linkClasses(link *policy.Link, anchors map[*policy.Zone]*poli
 	case link.Transit && c.policy.DefaultZone != nil:
 		add(unowned, c.policy.DefaultZone)
 	}
-	return found.list()
+}
+
+func boundZones(d *policy.Device) (names []string) {
+	for _, link := range d.Links {
+		names = append(names, zoneNames(link.Zones)...)
+	}
+	slices.Sort(names)
+	return slices.Compact(names)
 }
 
 // beforeRouting classifies destinations while there is no outgoing interface yet.
 func (c *Compiler) beforeRouting(routed program.Classifier, d *policy.Device) program.Classifier {
-	elsewhere := classes{}
-	for _, z := range c.zones {
-		elsewhere.add(lineages(c.policy.ZonesBeforeRouting(d, z)), z.Owned)
-	}
-	elsewhere.add(lineages(c.policy.ZonesBeforeRouting(d, nil)), c.policy.Unowned)
-	return program.Classifier{Own: routed.Own, Links: []program.Link{{Pattern: packet.AnyInterface, Classes: elsewhere.list()}}}
+	unowned := slices.DeleteFunc(slices.Clone(c.zones), func(z *policy.Zone) bool { return !c.policy.TakesUnowned(d, z) })
+	elsewhere := c.sharedClasses(func(found classes) {
+		for _, z := range c.zones {
+			found.add(z.Lineage(), z.Owned)
+		}
+		found.add(lineages(unowned), c.policy.Unowned)
+	}, "unrouted", zoneNames(unowned))
+	return program.Classifier{Own: routed.Own, Links: []program.Link{{Pattern: packet.AnyInterface, Classes: elsewhere}}}
+}
+
+// coarsening is some classes, and the zones that rules name.
+type coarsening struct {
+	fine  *program.Class
+	named string
 }
 
 // coarsen merges the classes that the rules cannot tell apart. A change to a zone then leaves alone
 // every device whose rules do not name it.
-func coarsen(c program.Classifier, rules []*program.Rule, end func(*program.Rule) program.End) program.Classifier {
-	named := map[string]bool{}
-	for _, r := range rules {
-		e := end(r)
-		for _, t := range e.Any {
-			named[t.Zone] = true
-		}
-		for _, t := range e.Not {
-			named[t.Zone] = true
-		}
-		for _, via := range e.Via {
-			named[via] = true
-		}
-	}
+func (c *Compiler) coarsen(fine program.Classifier, named string) program.Classifier {
 	// The own end keeps its name even so: other classes' chains then never move when a rule first names it.
-	named[program.OwnZone] = true
-
-	merge := func(fine []program.Class) []program.Class {
-		merged := classes{}
-		for _, class := range fine {
-			merged.add(slices.DeleteFunc(slices.Clone(class.Zones), func(z string) bool { return !named[z] }), class.Addrs)
-		}
-		return merged.list()
+	unnamed := func(zone string) bool {
+		id, ok := c.zoneIDs[zone]
+		return zone != program.OwnZone && (!ok || named[id] == 0)
 	}
-	out := program.Classifier{Own: merge(c.Own)}
-	for _, link := range c.Links {
+	merge := func(fine []program.Class) []program.Class {
+		if len(fine) == 0 {
+			return nil
+		}
+		key := coarsening{&fine[0], named}
+		if c.coarsenings[key] == nil {
+			merged := classes{}
+			for _, class := range fine {
+				zones := class.Zones
+				if slices.ContainsFunc(zones, unnamed) {
+					zones = slices.DeleteFunc(slices.Clone(zones), unnamed)
+				}
+				merged.addSorted(zones, class.Addrs)
+			}
+			c.coarsenings[key] = merged.list()
+		}
+		return c.coarsenings[key]
+	}
+	out := program.Classifier{Own: merge(fine.Own)}
+	for _, link := range fine.Links {
 		out.Links = append(out.Links, program.Link{Pattern: link.Pattern, Classes: merge(link.Classes), Bridge: link.Bridge})
 	}
 	return out

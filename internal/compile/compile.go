@@ -3,8 +3,8 @@ package compile
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
-	"slices"
 
 	"sluice/internal/addrset"
 	"sluice/internal/packet"
@@ -27,62 +27,58 @@ type Compiled struct {
 }
 
 // Compiler compiles the devices of one policy. It is not safe for concurrent use.
+//
+// Devices share whatever they have alike: whole programs, lists of rules, and the classes behind a
+// link. That saves memory, and lets analysis do its work once for each.
 type Compiler struct {
 	policy *policy.Policy
 	server []netip.AddrPort
 	zones  []*policy.Zone
 	static map[string]addrset.Set
 	stages [len(program.Stages)][]entry
-	// scoped lists the entries that apply to some devices only.
-	scoped []*entry
-	shared map[string]*Compiled
-}
+	// zoneIDs numbers the zones that rules name.
+	zoneIDs map[string]int
+	scopes
 
-// entry is a rule, ready for every device that it applies to.
-type entry struct {
-	rule    *program.Rule
-	origin  *policy.Origin
-	applies func(*policy.Device) bool // Nil for all devices.
+	shared      map[string]*Compiled
+	lists       map[string]*ruleList
+	classLists  map[string][]program.Class
+	coarsenings map[coarsening][]program.Class
+	reaches     map[*program.Class][]int
 }
 
 // New prepares a policy. server is where agents reach the server, if there is one.
 func New(p *policy.Policy, server []netip.AddrPort) *Compiler {
-	c := &Compiler{policy: p, server: server, zones: policy.Sorted(p.Zones), static: map[string]addrset.Set{}, shared: map[string]*Compiled{}}
+	c := &Compiler{
+		policy: p, server: server, zones: policy.Sorted(p.Zones), static: map[string]addrset.Set{}, zoneIDs: map[string]int{},
+		scopes: scopes{byText: map[string]int{}, byPick: map[string][]int{}}, shared: map[string]*Compiled{}, lists: map[string]*ruleList{},
+		classLists: map[string][]program.Class{}, coarsenings: map[coarsening][]program.Class{}, reaches: map[*program.Class][]int{},
+	}
 	for name, g := range p.Groups {
 		c.static[name] = g.Addrs
 	}
 	for _, r := range p.Filter() {
-		e := entry{origin: &r.Origin, rule: program.Rule{
+		c.add(program.Filter, &r.Origin, r.Devices, program.Rule{
 			Source: end(r.Source), Dest: end(r.Dest), Traffic: r.Traffic,
 			Action: r.Action, Log: r.Log, Limit: r.Limit, Comment: cmp.Or(r.Comment, r.What),
-		}.Seal()}
-		if r.Devices != nil {
-			e.applies = r.Devices.Includes
-		}
-		c.stages[program.Filter] = append(c.stages[program.Filter], e)
+		})
 	}
 	for _, n := range p.NAT {
-		c.addTranslations(program.DNAT, n, n.In)
-		c.addTranslations(program.SNAT, n, n.Out)
-	}
-	for _, entries := range c.stages {
-		for i := range entries {
-			if entries[i].applies != nil {
-				c.scoped = append(c.scoped, &entries[i])
-			}
+		if landed := p.Landed(n); landed != nil {
+			c.addTranslations(program.DNAT, n, landed, n.In)
+			c.addTranslations(program.SNAT, n, landed, n.Out)
 		}
 	}
 	return c
 }
 
-func (c *Compiler) addTranslations(stage program.Stage, n *policy.NAT, translations []*policy.Translation) {
+func (c *Compiler) addTranslations(stage program.Stage, n *policy.NAT, landed policy.Scope, translations []*policy.Translation) {
 	for _, t := range translations {
 		r := program.Rule{Source: end(t.Source), Dest: end(t.Dest), Traffic: t.Traffic, Action: t.Action, Comment: n.Comment}
 		for _, zone := range t.Egress {
 			r.Dest.Via = append(r.Dest.Via, program.Via(zone))
 		}
-		lands := func(d *policy.Device) bool { return c.policy.LandsOn(n, d) }
-		c.stages[stage] = append(c.stages[stage], entry{r.Seal(), &n.Origin, lands})
+		c.add(stage, &n.Origin, landed, r)
 	}
 }
 
@@ -128,12 +124,13 @@ func (c *Compiler) Device(d *policy.Device) *Compiled {
 	if d.Adopted {
 		enforced = d.ModulePorts()
 	}
-	key := c.likeness(d, workloads, enforced)
+	own, scopes := c.ownZones(d), c.scopesOf(d)
+	key := c.likeness(d, own, scopes, workloads, enforced)
 	if compiled, ok := c.shared[key]; ok {
 		return compiled
 	}
 	out := &Compiled{Program: &program.Program{Builtins: program.Builtins{Server: c.server, Forwarding: d.Forwarding, Bridges: bridges(d)}, Workloads: workloads}}
-	routed := c.classifier(d)
+	routed := c.classifier(d, own)
 	out.Zones = &program.Table{Source: routed, Dest: routed, Default: packet.Deny}
 	for _, i := range d.Interfaces {
 		if i.MSS != 0 || i.PathMSS {
@@ -156,7 +153,7 @@ func (c *Compiler) Device(d *policy.Device) *Compiled {
 		program.SNAT:   {Source: routed, Dest: program.Classifier{Links: routed.Links}, Default: packet.Pass},
 	}
 	for stage, frame := range frames {
-		out.Program.Tables[stage], out.Origins[stage] = c.table(d, frame, c.stages[stage])
+		out.Program.Tables[stage], out.Origins[stage] = c.table(program.Stage(stage), scopes, frame)
 	}
 	out.Enforcing = out.Program.Tables[program.Filter]
 	if d.Adopted {
@@ -168,86 +165,13 @@ func (c *Compiler) Device(d *policy.Device) *Compiled {
 }
 
 // likeness is equal for devices that compile to the same thing.
-func (c *Compiler) likeness(d *policy.Device, workloads program.Workloads, enforced []packet.Box) string {
-	var key struct {
-		Kind       [4]bool
-		Bridges    []packet.Pattern
-		Workloads  program.Workloads
-		Enforced   []packet.Box
-		Links      [][]string
-		Own        []string
-		Interfaces []policy.Interface
-		Entries    []int
-	}
-	key.Kind, key.Interfaces = [...]bool{d.Forwards(), d.FiltersForwarded(), d.Forwarding, d.Adopted}, d.Interfaces
-	key.Bridges, key.Workloads, key.Enforced = d.Bridges, workloads, enforced
+func (c *Compiler) likeness(d *policy.Device, own []*policy.Zone, scopes []int, workloads program.Workloads, enforced []packet.Box) string {
+	key := fmt.Append(nil, d.Forwards(), d.FiltersForwarded(), d.Forwarding, d.Adopted, d.Interfaces, d.Bridges, scopes, zoneNames(own))
 	for _, l := range d.Links {
-		link := append(lineages(l.Zones), "on "+string(l.Pattern))
-		for _, z := range l.Zones {
-			link = append(link, "binds "+z.Name)
-		}
-		if l.Transit {
-			link = append(link, "is transit")
-		}
-		key.Links = append(key.Links, link)
+		key = fmt.Append(key, l.Pattern, zoneNames(l.Zones), l.Transit)
 	}
-	for _, z := range c.policy.OwnZones(d) {
-		key.Own = append(key.Own, z.Name)
+	if len(d.Workloads) > 0 {
+		key = fmt.Append(key, program.Digest(workloads), program.Digest(enforced))
 	}
-	for i, e := range c.scoped {
-		if e.applies(d) {
-			key.Entries = append(key.Entries, i)
-		}
-	}
-	return program.Digest(key)
-}
-
-// table fills a frame with the rules that can match on the device.
-func (c *Compiler) table(d *policy.Device, frame *program.Table, entries []entry) (*program.Table, []*policy.Origin) {
-	src, dst := reachOf(frame.Source), reachOf(frame.Dest)
-	var rules []*program.Rule
-	var origins []*policy.Origin
-	for _, e := range entries {
-		if e.applies != nil && !e.applies(d) {
-			continue
-		}
-		fromOwn, fromLink := src.meets(e.rule.Source)
-		toOwn, toLink := dst.meets(e.rule.Dest)
-		if fromOwn && toLink || fromLink && toOwn || fromLink && toLink && frame.Forwarded.Verb == "" {
-			rules, origins = append(rules, e.rule), append(origins, e.origin)
-		}
-	}
-
-	t := &program.Table{Forwarded: frame.Forwarded, Allow: frame.Allow, Default: frame.Default, Static: c.static}
-	if len(rules) > 0 {
-		t.Source = coarsen(frame.Source, rules, func(r *program.Rule) program.End { return r.Source })
-		t.Dest = coarsen(frame.Dest, rules, func(r *program.Rule) program.End { return r.Dest })
-	}
-	return t.WithRules(rules), origins
-}
-
-// reach records which zones a classifier can give to the device's own end and to other ends.
-type reach struct{ own, link map[string]bool }
-
-func reachOf(c program.Classifier) reach {
-	r := reach{map[string]bool{}, map[string]bool{}}
-	note := func(into map[string]bool, classes []program.Class) {
-		for _, class := range classes {
-			into[program.AnyZone] = true
-			for _, zone := range class.Zones {
-				into[zone] = true
-			}
-		}
-	}
-	note(r.own, c.Own)
-	for _, l := range c.Links {
-		note(r.link, l.Classes)
-	}
-	return r
-}
-
-func (r reach) meets(e program.End) (own, link bool) {
-	neverOwn := slices.ContainsFunc(e.Not, func(t program.Term) bool { return t.Zone == program.OwnZone && !t.Narrowed() })
-	return !neverOwn && slices.ContainsFunc(e.Any, func(t program.Term) bool { return r.own[t.Zone] }),
-		slices.ContainsFunc(e.Any, func(t program.Term) bool { return r.link[t.Zone] })
+	return string(key)
 }

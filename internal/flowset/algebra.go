@@ -1,13 +1,18 @@
 package flowset
 
-import "sort"
+import (
+	"slices"
+	"sort"
+)
 
-type operator uint8
+type operator int32
 
 const (
 	and operator = iota
 	or
 	minus
+	// forget's second operand is a mask of fields, in which firstLive stands for all live groups.
+	forget
 )
 
 type operation struct {
@@ -145,21 +150,44 @@ func (s *Space) node(field Field, edges []edge) Set {
 	return s.finish(base, field)
 }
 
-func (s *Space) anyEdge(_ Field, edges []edge) Set {
-	sets := make([]Set, len(edges))
-	for i, e := range edges {
-		sets[i] = e.to
-	}
-	return s.Or(sets...)
-}
-
 // Forget returns the flows that differ from one in the set only in the given fields.
 func (s *Space) Forget(a Set, fields ...Field) Set {
-	var mask, last Field
+	var mask Set
 	for _, f := range fields {
-		mask, last = mask|1<<f, max(last, f)
+		mask |= 1 << f
 	}
-	return s.rewrite(a, last, func(f Field) bool { return mask&(1<<f) != 0 }, s.anyEdge)
+	return s.forget(a, mask)
+}
+
+func (s *Space) forget(a, mask Set) Set {
+	n := s.nodes[a]
+	if n.field == terminal || mask>>min(n.field, firstLive) == 0 {
+		return a
+	}
+	if isLive(n.field) {
+		return All // A node is never empty, so some membership meets it.
+	}
+	result, ok := s.memo[operation{forget, a, mask}]
+	if ok {
+		return result
+	}
+	if mask&(1<<n.field) != 0 {
+		sets := make([]Set, len(n.edges))
+		for i, e := range n.edges {
+			sets[i] = s.forget(e.to, mask)
+		}
+		slices.Sort(sets)
+		result = s.Or(slices.Compact(sets)...)
+	} else {
+		base := len(s.stack)
+		for _, e := range n.edges {
+			s.push(base, e.from, s.forget(e.to, mask))
+		}
+		result = s.finish(base, n.field)
+	}
+	s.spend(1)
+	s.memo[operation{forget, a, mask}] = result
+	return result
 }
 
 func isLive(f Field) bool { return f >= firstLive }
@@ -169,7 +197,7 @@ func (s *Space) ForgetLive(a Set) Set {
 	if len(s.groups) == 0 {
 		return a
 	}
-	return s.rewrite(a, terminal, isLive, s.anyEdge)
+	return s.Forget(a, firstLive)
 }
 
 // Assume returns the flows that are in the set when exactly the given memberships hold.

@@ -10,7 +10,7 @@ package flowset
 
 import (
 	"errors"
-	"hash/maphash"
+	"math/bits"
 	"slices"
 )
 
@@ -61,7 +61,6 @@ type node struct {
 type Space struct {
 	nodes  []node
 	byHash map[uint64]Set
-	seed   maphash.Seed
 	memo   map[operation]Set
 	groups []string
 	// stack holds the edges of the nodes under construction.
@@ -79,7 +78,7 @@ var ErrBudget = errors.New("the exact answer is too costly to compute")
 func NewSpace(budget int) *Space {
 	return &Space{
 		nodes:  []node{Empty: {field: terminal}, All: {field: terminal}},
-		byHash: map[uint64]Set{}, seed: maphash.MakeSeed(), memo: map[operation]Set{}, budget: budget,
+		byHash: map[uint64]Set{}, memo: map[operation]Set{}, budget: budget,
 	}
 }
 
@@ -125,7 +124,7 @@ func (s *Space) finish(base int, field Field) Set {
 	}
 	hash := uint64(field)
 	for _, e := range edges {
-		hash = hash*1099511628211 + maphash.Comparable(s.seed, [3]uint64{e.from.hi, e.from.lo, uint64(e.to)})
+		hash = mix(mix(hash^e.from.hi)^e.from.lo) + uint64(e.to)
 	}
 	for id := s.byHash[hash]; id != Empty; id = s.nodes[id].next {
 		if s.nodes[id].field == field && slices.Equal(s.nodes[id].edges, edges) {
@@ -137,6 +136,11 @@ func (s *Space) finish(base int, field Field) Set {
 	s.nodes = append(s.nodes, node{field, s.byHash[hash], slices.Clone(edges)})
 	s.byHash[hash] = id
 	return id
+}
+
+func mix(n uint64) uint64 {
+	hi, lo := bits.Mul64(n^0x2d358dccaa6c78a5, 0x9e3779b97f4a7c15)
+	return hi ^ lo
 }
 
 // split returns a set's edges on a field that does not come after the set's own.

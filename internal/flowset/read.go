@@ -93,9 +93,11 @@ func narrow(box packet.Box, n node, chosen []int) packet.Box {
 
 // Only returns the flows that agree with one of the set's in family and in the given fields.
 func (s *Space) Only(a Set, fields ...Field) Set {
-	return s.Forget(s.ForgetLive(a), slices.DeleteFunc([]Field{Proto, DstPort, SrcPort, Src, Dst}, func(f Field) bool {
-		return slices.Contains(fields, f)
-	})...)
+	mask := Set(1<<(firstLive+1)-1) &^ (1 << Family)
+	for _, f := range fields {
+		mask &^= 1 << f
+	}
+	return s.forget(a, mask)
 }
 
 // Hull returns the smallest box in each family that covers the set.

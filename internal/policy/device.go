@@ -127,12 +127,10 @@ func (d *Device) FiltersForwarded() bool {
 	return d.Forwards()
 }
 
-// OwnZones returns the zones that the device's own end can be in, besides FW.
-// Only a host has any: those that own its addresses, or every zone if it declares none.
-func (p *Policy) OwnZones(d *Device) []*Zone {
-	return slices.DeleteFunc(Sorted(p.Zones), func(z *Zone) bool {
-		return d.Class != Host || !d.Bounds.IsZero() && !z.Owned.Overlaps(d.Bounds)
-	})
+// MayBeIn reports whether the device's own end can be in a zone, besides FW. Only a host's can: in
+// those that own its addresses, or in any if it declares none.
+func (d *Device) MayBeIn(z *Zone) bool {
+	return d.Class == Host && (d.Bounds.IsZero() || z.Owned.Overlaps(d.Bounds))
 }
 
 // Scope picks devices by name or by "label=value". Nil picks them all.

@@ -36,8 +36,20 @@ type Translation struct {
 // LandsOn reports whether a device carries out the entry.
 func (p *Policy) LandsOn(n *NAT, d *Device) bool {
 	return n.Devices.Includes(d) && slices.ContainsFunc(n.Lands, func(name string) bool {
-		return slices.ContainsFunc(p.Covered(name), func(z *Zone) bool { return d.Anchor(z) != nil })
+		covered := func(z *Zone) bool { return name == All || slices.Contains(z.Lineage(), name) }
+		return d.Anchor(p.Zones[name]) != nil || slices.ContainsFunc(d.Links, func(l *Link) bool { return slices.ContainsFunc(l.Zones, covered) })
 	})
+}
+
+// Landed returns the devices that carry out the entry. It is nil if none does.
+func (p *Policy) Landed(n *NAT) (landed Scope) {
+	for name, d := range p.Devices {
+		if p.LandsOn(n, d) {
+			landed = append(landed, name)
+		}
+	}
+	slices.Sort(landed)
+	return landed
 }
 
 // Filter returns every rule of the policy in the order in which a device tries them, each with the
@@ -45,12 +57,7 @@ func (p *Policy) LandsOn(n *NAT, d *Device) bool {
 func (p *Policy) Filter() []*Rule {
 	rules := slices.Concat(p.Management, p.Rules)
 	for _, n := range p.NAT {
-		var landed Scope
-		for _, d := range Sorted(p.Devices) {
-			if p.LandsOn(n, d) {
-				landed = append(landed, d.Name)
-			}
-		}
+		landed := p.Landed(n)
 		if landed == nil {
 			continue // With no translation there is no translated flow to permit.
 		}
@@ -71,9 +78,12 @@ func (p *Policy) ZonesBeforeRouting(d *Device, owner *Zone) []*Zone {
 	if owner != nil {
 		return []*Zone{owner}
 	}
-	return slices.DeleteFunc(Sorted(p.Zones), func(z *Zone) bool {
-		return z != p.DefaultZone && (!z.catchesAll() || !d.Binds(z))
-	})
+	return slices.DeleteFunc(Sorted(p.Zones), func(z *Zone) bool { return !p.TakesUnowned(d, z) })
+}
+
+// TakesUnowned reports whether addresses without an owner can be in a zone on a device.
+func (p *Policy) TakesUnowned(d *Device, z *Zone) bool {
+	return z == p.DefaultZone || z.catchesAll() && d.Binds(z)
 }
 
 func at(zone string, prefix netip.Prefix) End {

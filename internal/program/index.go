@@ -22,7 +22,15 @@ type Narrowing struct {
 }
 
 // Key is equal for two cases if they come from equal rules and have the same narrowings.
-func (c Case) Key() string { return c.ID + c.Src.key + "/" + c.Dst.key }
+func (c Case) Key() string { return c.ID + c.NarrowingKey() }
+
+// NarrowingKey tells the case from the others of the same rule.
+func (c Case) NarrowingKey() string {
+	if c.Dst.key == "" {
+		return c.Src.key
+	}
+	return c.Src.key + "/" + c.Dst.key
+}
 
 // Unconditional reports whether the case matches every flow between its classes.
 func (c Case) Unconditional() bool {
@@ -40,6 +48,10 @@ func (e End) Within(c Class) (n Narrowing, ok bool) {
 		}
 		if ok = true; !t.Narrowed() {
 			n = Narrowing{}
+			break
+		}
+		if len(e.Any) == 1 {
+			n.Any, n.key = e.Any[:1:1], "+0"
 			break
 		}
 		n.Any, n.key = append(n.Any, t), n.key+"+"+strconv.Itoa(i)
@@ -67,18 +79,24 @@ type Index struct {
 }
 
 type side struct {
-	end     func(*Rule) End
-	byZone  map[string][]int
-	byClass map[string]ruleSet
+	end    func(*Rule) End
+	byZone map[string][]int
+	// qualified are the rules that may fail to match a class although they name one of its zones.
+	qualified ruleSet
+	byClass   map[string]ruleSet
 }
 
 // NewIndex indexes a table.
 func NewIndex(t *Table) *Index {
 	build := func(end func(*Rule) End) side {
-		s := side{end, map[string][]int{}, map[string]ruleSet{}}
+		s := side{end, map[string][]int{}, make(ruleSet, (len(t.Rules)+63)/64), map[string]ruleSet{}}
 		for i, r := range t.Rules {
-			for _, term := range end(r).Any {
-				s.byZone[term.Zone] = append(s.byZone[term.Zone], i)
+			e := end(r)
+			for j := range e.Any {
+				s.byZone[e.Any[j].Zone] = append(s.byZone[e.Any[j].Zone], i)
+			}
+			if e.Not != nil || e.Via != nil {
+				s.qualified[i/64] |= 1 << (i % 64)
 			}
 		}
 		return s
@@ -93,9 +111,13 @@ func (s side) rules(t *Table, c Class) ruleSet {
 		set = make(ruleSet, (len(t.Rules)+63)/64)
 		for _, zone := range append([]string{AnyZone}, c.Zones...) {
 			for _, i := range s.byZone[zone] {
-				if _, ok := s.end(t.Rules[i]).Within(c); ok {
-					set[i/64] |= 1 << (i % 64)
+				bit := uint64(1) << (i % 64)
+				if s.qualified[i/64]&bit != 0 {
+					if _, ok := s.end(t.Rules[i]).Within(c); !ok {
+						continue
+					}
 				}
+				set[i/64] |= bit
 			}
 		}
 		s.byClass[name] = set

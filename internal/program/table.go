@@ -255,14 +255,11 @@ func (t *Table) shapeHash() string {
 }
 
 func (t *Table) digest() {
-	parts := []string{Digest(t.Source), Digest(t.Dest), t.Forwarded.String(), Digest(t.Allow), t.Default.String()}
-	for _, r := range t.Rules {
-		parts = append(parts, r.ID)
-	}
+	parts := []string{t.Source.Digest(), t.Dest.Digest(), t.Forwarded.String(), Digest(t.Allow), t.Default.String()}
 	if t.Adopted {
 		parts = append(parts, "adopted", Digest(t.Enforced))
 	}
-	t.shape = Digest(parts)
+	t.shape = digestParts(parts, t.Rules)
 	members := map[string]string{}
 	for name, set := range t.Static {
 		members[name] = set.Checksum()

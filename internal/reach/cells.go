@@ -1,209 +1,76 @@
 package reach
 
 import (
-	"fmt"
 	"iter"
-	"math/big"
-	"net/netip"
 	"slices"
-	"strings"
-
-	"go4.org/netipx"
 
 	"sluice/internal/addrset"
 	"sluice/internal/flowset"
-	"sluice/internal/packet"
 	"sluice/internal/program"
 	"sluice/internal/seq"
 )
 
-// End is a set of addresses that each of several tables puts in one class.
-// It joins all the interfaces on which that is so.
-type End struct {
-	// Own says that this is the device's own end.
-	Own bool
-	// Classes has one class for each table, or nil where the table puts the end in no zone.
-	Classes []*program.Class
-	Addrs   addrset.Set
-	// on has the part of Addrs that each interface contributes.
-	on      []linkPart
-	flows   flowset.Set
-	touched big.Int
-}
-
-type linkPart struct {
-	name   string
-	ranges []addrset.Range
-}
-
-// Interface names an interface on which the end has the address.
-func (e *End) Interface(a netip.Addr) string {
-	for _, part := range e.on {
-		if addrset.New(part.ranges...).Contains(a) {
-			return part.name
-		}
-	}
-	return ""
-}
-
-// ends cuts one end of all flows into the pieces on which every table has one class and allows the same.
-func (s *Space) ends(field flowset.Field, tables []*program.Table) (ends []*End) {
-	patterns := []packet.Pattern{packet.AnyInterface}
-	classifiers := make([]program.Classifier, len(tables))
-	for i, t := range tables {
-		if classifiers[i] = t.Source; field == flowset.Dst {
-			classifiers[i] = t.Dest
-		}
-		for _, link := range classifiers[i].Links {
-			patterns = append(patterns, link.Pattern)
-		}
-		for _, a := range t.Allow {
-			patterns = append(patterns, a.Pattern)
-		}
-	}
-	slices.SortFunc(patterns, packet.BySpecificity)
-
-	byKey := map[string]*End{}
-	for _, pattern := range append([]packet.Pattern{""}, slices.Compact(patterns)...) {
-		iface, allowances := string(pattern), ""
-		if onlyBridge(classifiers, iface) {
-			continue
-		}
-		for _, t := range tables {
-			allowances += fmt.Sprint(t.Allowances(iface))
-		}
-		for r, classes := range segments(classifiers, iface) {
-			key := endKey(iface == "", classes) + allowances
-			e := byKey[key]
-			if e == nil {
-				e = &End{Own: iface == "", Classes: slices.Clone(classes)}
-				byKey[key], ends = e, append(ends, e)
-			}
-			if len(e.on) == 0 || e.on[len(e.on)-1].name != iface {
-				e.on = append(e.on, linkPart{name: iface})
-			}
-			e.on[len(e.on)-1].ranges = append(e.on[len(e.on)-1].ranges, r)
-		}
-	}
-	for _, e := range ends {
-		var ranges []addrset.Range
-		for _, part := range e.on {
-			ranges = append(ranges, part.ranges...)
-		}
-		e.Addrs = addrset.New(ranges...)
-		e.flows = s.Addrs(field, e.Addrs)
-	}
-	return ends
-}
-
-// onlyBridge reports whether an interface leads to containers and to no zone. No table judges its flows as they come.
-func onlyBridge(classifiers []program.Classifier, iface string) bool {
-	return slices.ContainsFunc(classifiers, func(c program.Classifier) bool { return c.Link(iface).Bridge }) &&
-		!slices.ContainsFunc(classifiers, func(c program.Classifier) bool { return len(c.On(iface)) > 0 })
-}
-
-func endKey(own bool, classes []*program.Class) string {
-	var key strings.Builder
-	if own {
-		key.WriteByte('!')
-	}
-	for _, c := range classes {
-		key.WriteString(program.NameOf(c) + " ")
-	}
-	return key.String()
-}
-
-// segments yields, in order, ranges that cover all addresses, each with its class in every classifier.
-func segments(classifiers []program.Classifier, iface string) iter.Seq2[addrset.Range, []*program.Class] {
-	type span struct {
-		addrset.Range
-		class *program.Class
-	}
-	spans := make([][]span, len(classifiers))
-	starts := []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()}
-	for i, c := range classifiers {
-		classes := c.On(iface)
-		for j := range classes {
-			for _, r := range classes[j].Addrs.Ranges() {
-				spans[i], starts = append(spans[i], span{r, &classes[j]}), append(starts, r.From())
-				if next := r.To().Next(); next.IsValid() {
-					starts = append(starts, next)
-				}
-			}
-		}
-		slices.SortFunc(spans[i], func(a, b span) int { return a.From().Compare(b.From()) })
-	}
-	slices.SortFunc(starts, netip.Addr.Compare)
-	starts = slices.Compact(starts)
-
-	return func(yield func(addrset.Range, []*program.Class) bool) {
-		classes := make([]*program.Class, len(classifiers))
-		for n, start := range starts {
-			last := packet.FamilyOf(start).Part(addrset.All).Ranges()[0].To()
-			if n+1 < len(starts) && starts[n+1].Is4() == start.Is4() {
-				last = starts[n+1].Prev()
-			}
-			for i := range spans {
-				for len(spans[i]) > 0 && spans[i][0].To().Less(start) {
-					spans[i] = spans[i][1:]
-				}
-				if classes[i] = nil; len(spans[i]) > 0 && spans[i][0].Contains(start) {
-					classes[i] = spans[i][0].class
-				}
-			}
-			if !yield(netipx.IPRangeFrom(start, last), classes) {
-				return
-			}
-		}
-	}
-}
-
 // Cell is the flows between two ends. Within it each table is a plain first-match list.
 type Cell struct {
 	Src, Dst *End
+	grid     *Grid
+}
+
+// Grid is the cells of some tables.
+type Grid struct {
 	space    *Space
 	tables   []*program.Table
+	views    []*view
+	src, dst cut
 }
+
+// Grid cuts all flows into the cells of some tables.
+func (s *Space) Grid(tables ...*program.Table) *Grid {
+	g := &Grid{space: s, tables: tables, src: s.sharedCut(flowset.Src, tables), dst: s.sharedCut(flowset.Dst, tables)}
+	for _, t := range tables {
+		g.views = append(g.views, s.view(t))
+	}
+	return g
+}
+
+// Ends returns the sources and the destinations.
+func (g *Grid) Ends() (srcs, dsts []*End) { return g.src.all, g.dst.all }
+
+// Cell returns the cell between two of the ends.
+func (g *Grid) Cell(src, dst *End) Cell { return Cell{src, dst, g} }
 
 // Forwarded reports whether neither end is the device's own.
 func (c Cell) Forwarded() bool { return !c.Src.Own && !c.Dst.Own }
 
 // List returns the cell's list in the i-th table.
 func (c Cell) List(i int) List {
-	return c.space.List(c.tables[i], c.Src.on[0].name, c.Src.Classes[i], c.Dst.on[0].name, c.Dst.Classes[i])
+	g := c.grid
+	return g.space.list(g.tables[i], g.views[i], c.Src.on[0].name, c.Dst.on[0].name, [2]*program.Class{c.Src.Classes[i], c.Dst.Classes[i]}, [2]className{c.Src.names[i], c.Dst.names[i]})
 }
 
 // Within returns the flows of a set that lie in the cell.
 func (c Cell) Within(a flowset.Set) flowset.Set {
-	return c.space.And(a, c.space.And(c.Src.flows, c.Dst.flows))
+	s := c.grid.space
+	return s.And(a, s.And(s.Flows(c.Src), s.Flows(c.Dst)))
 }
 
-func (s *Space) bothEnds(tables []*program.Table) (srcs, dsts []*End) {
-	key := ""
-	for _, t := range tables {
-		key += t.Hash()
-	}
-	if _, ok := s.cuts[key]; !ok {
-		s.cuts[key] = [2][]*End{s.ends(flowset.Src, tables), s.ends(flowset.Dst, tables)}
-	}
-	return s.cuts[key][0], s.cuts[key][1]
-}
-
-// cells yields the cells that meet a scope and that keep admits.
-func (s *Space) cells(tables []*program.Table, srcs, dsts []*End, scope flowset.Set, keep func(Cell) bool) iter.Seq[Cell] {
+// cells yields, of the destinations that pick gives for each source, the cells that meet a scope.
+func (g *Grid) cells(scope flowset.Set, pick func(src *End) []*End) iter.Seq[Cell] {
 	return func(yield func(Cell) bool) {
-		for _, src := range srcs {
-			var reachable addrset.Set
-			known := scope == flowset.All
+		var from addrset.Set
+		if scope != flowset.All {
+			from = g.space.addresses(scope, flowset.Src)
+		}
+		for _, src := range g.src.all {
+			if scope != flowset.All && !src.overlaps(from) {
+				continue
+			}
+			dsts := pick(src)
+			if scope != flowset.All && len(dsts) > 0 {
+				dsts = g.space.among(dsts, g.space.And(scope, g.space.Flows(src)))
+			}
 			for _, dst := range dsts {
-				c := Cell{src, dst, s, tables}
-				if src.Own && dst.Own || !keep(c) {
-					continue
-				}
-				if !known {
-					reachable, known = s.Addresses(s.And(scope, src.flows), flowset.Dst), true
-				}
-				if (scope == flowset.All || reachable.Overlaps(dst.Addrs)) && !yield(c) {
+				if (!src.Own || !dst.Own) && !yield(Cell{src, dst, g}) {
 					return
 				}
 			}
@@ -211,84 +78,173 @@ func (s *Space) cells(tables []*program.Table, srcs, dsts []*End, scope flowset.
 	}
 }
 
-// Cells yields the cells of the tables that meet a scope.
-func (s *Space) Cells(scope flowset.Set, tables ...*program.Table) iter.Seq[Cell] {
-	srcs, dsts := s.bothEnds(tables)
-	return s.cells(tables, srcs, dsts, scope, func(Cell) bool { return true })
+type projection struct {
+	flows flowset.Set
+	field flowset.Field
 }
 
-// Grid returns the ends of one table, and the cell between any two of them.
-func (s *Space) Grid(t *program.Table) (srcs, dsts []*End, cell func(src, dst *End) Cell) {
-	tables := []*program.Table{t}
-	srcs, dsts = s.bothEnds(tables)
-	return srcs, dsts, func(src, dst *End) Cell { return Cell{src, dst, s, tables} }
+// addresses is Addresses, remembered.
+func (s *Space) addresses(flows flowset.Set, field flowset.Field) addrset.Set {
+	return s.projections[s.projected(flows, field)]
 }
 
-// ChangedCells is Cells, less the cells in which the first two tables surely agree.
+// projected returns the flows with all but one address forgotten. Many sets come to the same.
+func (s *Space) projected(flows flowset.Set, field flowset.Field) projection {
+	p := projection{s.Only(flows, field), field}
+	if _, ok := s.projections[p]; !ok {
+		s.projections[p] = s.Addresses(p.flows, field)
+	}
+	return p
+}
+
+type selection struct {
+	first  **End
+	length int
+	projection
+}
+
+// among returns the destinations that some of the flows have.
+func (s *Space) among(dsts []*End, flows flowset.Set) []*End {
+	key := selection{&dsts[0], len(dsts), s.projected(flows, flowset.Dst)}
+	met, ok := s.selections[key]
+	if !ok {
+		to := s.projections[key.projection]
+		for _, dst := range dsts {
+			if dst.overlaps(to) {
+				met = append(met, dst)
+			}
+		}
+		s.selections[key] = met
+	}
+	return met
+}
+
+// Cells yields the cells of a table that meet a scope, and in which its rules have a say.
+func (s *Space) Cells(scope flowset.Set, t *program.Table) iter.Seq[Cell] {
+	g := s.Grid(t)
+	return g.cells(scope, func(src *End) []*End {
+		if t.Forwarded.Verb != "" && !src.Own {
+			return g.dst.own
+		}
+		return g.dst.all
+	})
+}
+
+// edit is the rules that only one of two lists has, and for each zone those of them that name it at either end.
+type edit struct{ from, to [2]map[string][]int }
+
+func (s *Space) edit(a, b *view) *edit {
+	if e := s.edits[[2]*view{a, b}]; e != nil {
+		return e
+	}
+	e, number := new(edit), 0
+	inA, inB := seq.Common(a.keys, b.keys)
+	for side, shared := range [][]bool{inA, inB} {
+		e.from[side], e.to[side] = map[string][]int{}, map[string][]int{}
+		for i, r := range []*view{a, b}[side].Table.Rules {
+			if shared[i] {
+				continue
+			}
+			for _, t := range r.Source.Any {
+				e.from[side][t.Zone] = append(e.from[side][t.Zone], number)
+			}
+			for _, t := range r.Dest.Any {
+				e.to[side][t.Zone] = append(e.to[side][t.Zone], number)
+			}
+			number++
+		}
+	}
+	s.edits[[2]*view{a, b}] = e
+	return e
+}
+
+// touching returns the edited rules that can match an end.
+func touching(byZone [2]map[string][]int, e *End) (rules []int) {
+	for side, named := range byZone {
+		if len(named) > 0 && e.Classes[side] != nil {
+			rules = append(rules, named[program.AnyZone]...)
+			for _, zone := range e.Classes[side].Zones {
+				rules = append(rules, named[zone]...)
+			}
+		}
+	}
+	return rules
+}
+
+// ChangedCells yields the cells of some tables that meet a scope, less those in which the first two surely agree.
 func (s *Space) ChangedCells(scope flowset.Set, tables ...*program.Table) iter.Seq[Cell] {
 	a, b := tables[0], tables[1]
 	if a.Hash() == b.Hash() {
 		return func(func(Cell) bool) {}
 	}
-	srcs, dsts := s.bothEnds(tables)
+	g := s.Grid(tables...)
+	edit, dsts := s.edit(g.views[0], g.views[1]), g.dst.all
+	moved := func(e *End) bool {
+		return e.names[0] != e.names[1] || !slices.Equal(a.Allowances(e.on[0].name), b.Allowances(e.on[0].name))
+	}
 
-	// Each rule that only one table has gets a bit, set on the ends that it can match.
-	inA, inB := seq.Common(s.view(a).ruleKeys, s.view(b).ruleKeys)
-	bit := 0
-	for side, shared := range [][]bool{inA, inB} {
-		from, to := zoneBits{}, zoneBits{}
-		for i, r := range tables[side].Rules {
-			if !shared[i] {
-				from.set(r.Source, bit)
-				to.set(r.Dest, bit)
-				bit++
+	// forwarded and local say whether such cells may differ: always, never, or by their ends and rules.
+	type verdict int
+	const byRules, always, never verdict = 0, 1, 2
+	kinds := map[bool]verdict{false: never, true: always}
+	var inbound, outbound, forwarded verdict
+	if a.Default != b.Default {
+		inbound, outbound, forwarded = always, always, always
+	}
+	if a.Forwarded.Verb != "" || b.Forwarded.Verb != "" {
+		forwarded = kinds[a.Forwarded != b.Forwarded]
+	}
+	if a.Adopted || b.Adopted {
+		outbound, forwarded = kinds[a.Adopted != b.Adopted], kinds[a.Adopted != b.Adopted]
+	}
+	if a.Adopted != b.Adopted || s.Boxes(a.Enforced...) != s.Boxes(b.Enforced...) {
+		inbound = always
+	}
+
+	movedDst, byRule := make([]bool, len(dsts)), map[int][]int{}
+	for i, dst := range dsts {
+		movedDst[i] = moved(dst)
+		for _, rule := range touching(edit.to, dst) {
+			byRule[rule] = append(byRule[rule], i)
+		}
+	}
+	choose := func(src *End, differs func(int) bool) (chosen []*End) {
+		for i, dst := range dsts {
+			kind := forwarded
+			if src.Own {
+				kind = outbound
+			} else if dst.Own {
+				kind = inbound
+			} else if forwarded == never {
+				break // The device's own ends come first.
+			}
+			if kind == always || kind == byRules && differs(i) {
+				chosen = append(chosen, dst)
 			}
 		}
-		from.touch(srcs, side)
-		to.touch(dsts, side)
+		return chosen
 	}
-	moved := map[*End]bool{}
-	for _, e := range slices.Concat(srcs, dsts) {
-		moved[e] = program.NameOf(e.Classes[0]) != program.NameOf(e.Classes[1]) || !slices.Equal(a.Allowances(e.on[0].name), b.Allowances(e.on[0].name))
-	}
-
-	var both big.Int
-	enforcedAlike := s.Boxes(a.Enforced...) == s.Boxes(b.Enforced...)
-	return s.cells(tables, srcs, dsts, scope, func(c Cell) bool {
-		switch {
-		case a.Adopted != b.Adopted, c.Dst.Own && !enforcedAlike:
-			return true
-		case a.Adopted && !c.Dst.Own:
-			return false
+	// Sources that the same edits touch have the same destinations.
+	chosen := map[bool]struct {
+		rules []int
+		dsts  []*End
+	}{}
+	return g.cells(scope, func(src *End) []*End {
+		if moved(src) {
+			return choose(src, func(int) bool { return true })
 		}
-		if c.Forwarded() && (a.Forwarded.Verb != "" || b.Forwarded.Verb != "") {
-			return a.Forwarded != b.Forwarded
+		rules := touching(edit.from, src)
+		last, ok := chosen[src.Own]
+		if !ok || !slices.Equal(last.rules, rules) {
+			differs := slices.Clone(movedDst)
+			for _, rule := range rules {
+				for _, i := range byRule[rule] {
+					differs[i] = true
+				}
+			}
+			last.rules, last.dsts = rules, choose(src, func(i int) bool { return differs[i] })
+			chosen[src.Own] = last
 		}
-		return a.Default != b.Default || moved[c.Src] || moved[c.Dst] || both.And(&c.Src.touched, &c.Dst.touched).Sign() != 0
+		return last.dsts
 	})
-}
-
-// zoneBits has, for each zone, the bits of the rules that name it.
-type zoneBits map[string]*big.Int
-
-func (z zoneBits) set(condition program.End, bit int) {
-	for _, t := range condition.Any {
-		if z[t.Zone] == nil {
-			z[t.Zone] = new(big.Int)
-		}
-		z[t.Zone].SetBit(z[t.Zone], bit, 1)
-	}
-}
-
-func (z zoneBits) touch(ends []*End, side int) {
-	for _, e := range ends {
-		if e.Classes[side] == nil {
-			continue
-		}
-		for _, zone := range append([]string{program.AnyZone}, e.Classes[side].Zones...) {
-			if z[zone] != nil {
-				e.touched.Or(&e.touched, z[zone])
-			}
-		}
-	}
 }

@@ -31,7 +31,7 @@ func (g *gathering) add(c Cell, flows flowset.Set) {
 	} else if c.Src.Own {
 		into = &g.outbound
 	}
-	*into = append(*into, c.Within(c.space.ForgetLive(flows)))
+	*into = append(*into, c.Within(c.grid.space.ForgetLive(flows)))
 }
 
 func (s *Space) gathered(g *gathering) Flows {

@@ -5,6 +5,7 @@
 package reach
 
 import (
+	"maps"
 	"slices"
 
 	"sluice/internal/addrset"
@@ -15,15 +16,30 @@ import (
 )
 
 // Space is a flowset.Space that also knows tables.
+//
+// A fleet's tables share most of their rules and classes. So what is worked out is remembered by
+// those parts, never by the table, and a part that is shared is known by its address in memory.
 type Space struct {
 	*flowset.Space
-	views  map[string]*view
-	caseID map[string]int
+	views    map[viewKey]*view
+	byTable  map[*program.Table]*view
+	edits    map[[2]*view]*edit
+	ruleKeys map[string]int32
+	caseIDs  map[caseKey]int32
 	// matches holds each case's diagram by its id, or unbuilt.
 	matches []flowset.Set
+	unreal  flowset.Set
 	gains   map[gainKey]map[packet.Action]Flows
-	// cuts holds the source and destination ends of each list of tables.
-	cuts map[string][2][]*End
+
+	classNames  map[string]int32
+	classLists  map[*program.Class]int32
+	spans       map[*program.Class][]span
+	scratch     []span
+	cuts        map[string]cut
+	projections map[projection]addrset.Set
+	selections  map[selection][]*End
+	checksums   map[*addrset.Range]string
+	static      map[staticKey]flowset.Set
 }
 
 const unbuilt flowset.Set = -1
@@ -31,8 +47,10 @@ const unbuilt flowset.Set = -1
 // NewSpace returns a Space with a budget: see flowset.NewSpace.
 func NewSpace(budget int) *Space {
 	return &Space{
-		Space: flowset.NewSpace(budget), views: map[string]*view{}, caseID: map[string]int{},
-		gains: map[gainKey]map[packet.Action]Flows{}, cuts: map[string][2][]*End{},
+		Space: flowset.NewSpace(budget), views: map[viewKey]*view{}, byTable: map[*program.Table]*view{}, edits: map[[2]*view]*edit{},
+		ruleKeys: map[string]int32{}, caseIDs: map[caseKey]int32{}, gains: map[gainKey]map[packet.Action]Flows{},
+		classNames: map[string]int32{}, classLists: map[*program.Class]int32{}, spans: map[*program.Class][]span{}, cuts: map[string]cut{},
+		projections: map[projection]addrset.Set{}, selections: map[selection][]*End{}, checksums: map[*addrset.Range]string{}, static: map[staticKey]flowset.Set{},
 	}
 }
 
@@ -42,54 +60,109 @@ func Compute(f func(*Space)) error {
 	return s.Try(func() { f(s) })
 }
 
-// view is what the Space remembers about one table.
+// view is what the Space remembers about one list of rules.
 type view struct {
 	*program.Index
-	// ruleKeys are equal for rules that match the same flows and do the same, in any table.
-	ruleKeys []string
-	static   map[staticKey]flowset.Set
+	// keys are equal for rules that match the same flows and do the same, in any table.
+	keys  []int32
+	sums  map[string]string
+	lists map[[2]className]cases
+	ids   map[string]bool
+}
+
+type viewKey struct {
+	first  **program.Rule
+	length int
+	static string
 }
 
 type staticKey struct {
-	group string
-	field flowset.Field
+	checksum string
+	field    flowset.Field
+}
+
+type caseKey struct {
+	rule      int32
+	narrowing string
+}
+
+type cases struct {
+	Cases []program.Case
+	// IDs are equal for cases that match the same flows and do the same, in any list of the Space.
+	IDs []int32
 }
 
 func (s *Space) view(t *program.Table) *view {
-	v, ok := s.views[t.Hash()]
-	if ok {
+	if v := s.byTable[t]; v != nil {
 		return v
 	}
-	sums := map[string]string{}
-	for name, members := range t.Static {
-		sums[name] = members.Checksum()
+	key, sums := viewKey{length: len(t.Rules)}, map[string]string{}
+	if len(t.Rules) > 0 {
+		key.first = &t.Rules[0]
 	}
-	v = &view{program.NewIndex(t), make([]string, len(t.Rules)), map[staticKey]flowset.Set{}}
-	for i, r := range t.Rules {
-		v.ruleKeys[i] = r.ID
-		for term := range r.Terms() {
-			v.ruleKeys[i] += sums[term.Static]
+	for _, name := range slices.Sorted(maps.Keys(t.Static)) {
+		sums[name] = s.checksum(t.Static[name])
+		key.static += sums[name]
+	}
+	v := s.views[key]
+	if v == nil {
+		v = &view{program.NewIndex(t), make([]int32, len(t.Rules)), sums, map[[2]className]cases{}, nil}
+		for i, r := range t.Rules {
+			text := r.ID
+			if len(sums) > 0 {
+				for term := range r.Terms() {
+					text += sums[term.Static]
+				}
+			}
+			v.keys[i] = intern(s.ruleKeys, text)
 		}
+		s.views[key] = v
 	}
-	s.views[t.Hash()] = v
+	s.byTable[t] = v
 	return v
+}
+
+// HasRule reports whether a table has a rule with the same ID.
+func (s *Space) HasRule(t *program.Table, r *program.Rule) bool {
+	v := s.view(t)
+	if v.ids == nil {
+		v.ids = t.RuleIDs()
+	}
+	return v.ids[r.ID]
+}
+
+// checksum is for the members of a static group, which all tables of a revision share.
+func (s *Space) checksum(members addrset.Set) string {
+	if members.IsZero() {
+		return members.Checksum()
+	}
+	first := &members.Ranges()[0]
+	if s.checksums[first] == "" {
+		s.checksums[first] = members.Checksum()
+	}
+	return s.checksums[first]
 }
 
 // List is the first-match list of one cell of one table.
 type List struct {
 	// allowed is accepted ahead of the cases.
 	allowed flowset.Set
-	Cases   []program.Case
+	cases
 	// Default is the action for flows that no case matches.
 	Default packet.Action
 	view    *view
-	// IDs are equal for cases that match the same flows and do the same, in any list of the Space.
-	IDs []int
 }
 
 // List returns the list between two classes on two interfaces. A nil class is an end in no zone.
 func (s *Space) List(t *program.Table, in string, src *program.Class, out string, dst *program.Class) List {
-	l := List{Default: t.Default, view: s.view(t), allowed: s.Boxes(t.Allowed(in, out)...)}
+	return s.list(t, s.view(t), in, out, [2]*program.Class{src, dst}, [2]className{s.nameOf(src), s.nameOf(dst)})
+}
+
+func (s *Space) list(t *program.Table, v *view, in, out string, classes [2]*program.Class, names [2]className) List {
+	l := List{Default: t.Default, view: v}
+	if t.Allow != nil {
+		l.allowed = s.Boxes(t.Allowed(in, out)...)
+	}
 	if t.Adopted && out != "" {
 		l.allowed = flowset.All
 	} else if t.Adopted {
@@ -99,19 +172,18 @@ func (s *Space) List(t *program.Table, in string, src *program.Class, out string
 		l.Default = t.Forwarded
 		return l
 	}
-	if src != nil && dst != nil {
-		l.Cases = l.view.Cases(*src, *dst)
+	var known bool
+	if l.cases, known = v.lists[names]; known || classes[0] == nil || classes[1] == nil {
+		return l
 	}
-	l.IDs = make([]int, len(l.Cases))
+	l.Cases = v.Cases(*classes[0], *classes[1])
+	l.IDs = make([]int32, len(l.Cases))
 	for i, c := range l.Cases {
-		key := c.Key() + l.view.ruleKeys[c.Index][len(c.ID):]
-		id, ok := s.caseID[key]
-		if !ok {
-			id, s.matches = len(s.matches), append(s.matches, unbuilt)
-			s.caseID[key] = id
+		if l.IDs[i] = intern(s.caseIDs, caseKey{v.keys[c.Index], c.NarrowingKey()}); int(l.IDs[i]) == len(s.matches) {
+			s.matches = append(s.matches, unbuilt)
 		}
-		l.IDs[i] = id
 	}
+	v.lists[names] = l.cases
 	return l
 }
 
@@ -145,11 +217,11 @@ func (s *Space) term(v *view, t program.Term, field flowset.Field) flowset.Set {
 	case t.Static == "":
 		return s.Addrs(field, t.Addrs)
 	}
-	key := staticKey{t.Static, field}
-	if _, ok := v.static[key]; !ok {
-		v.static[key] = s.Addrs(field, v.Table.Static[t.Static])
+	key := staticKey{v.sums[t.Static], field}
+	if _, ok := s.static[key]; !ok {
+		s.static[key] = s.Addrs(field, v.Table.Static[t.Static])
 	}
-	return v.static[key]
+	return s.static[key]
 }
 
 // Outcome is what matters of an action when tables are compared: drop and reject both just refuse.
@@ -235,7 +307,10 @@ func (s *Space) Between(src, dst addrset.Set) flowset.Set {
 
 // Real returns the part of a set that packets can have: each ICMP in its own family, with 8-bit types.
 func (s *Space) Real(a flowset.Set) flowset.Set {
-	types := packet.Range{Last: 255}
-	icmp := s.Traffic(packet.Traffic{Services: []packet.Service{{Proto: packet.ICMP, Ports: types}, {Proto: packet.ICMPv6, Ports: types}}})
-	return s.Minus(a, s.Minus(s.Numbers(flowset.Proto, packet.One(uint16(packet.ICMP)), packet.One(uint16(packet.ICMPv6))), icmp))
+	if s.unreal == flowset.Empty {
+		types := packet.Range{Last: 255}
+		icmp := s.Traffic(packet.Traffic{Services: []packet.Service{{Proto: packet.ICMP, Ports: types}, {Proto: packet.ICMPv6, Ports: types}}})
+		s.unreal = s.Minus(s.Numbers(flowset.Proto, packet.One(uint16(packet.ICMP)), packet.One(uint16(packet.ICMPv6))), icmp)
+	}
+	return s.Minus(a, s.unreal)
 }

@@ -1,0 +1,307 @@
+package reach
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math/bits"
+	"net/netip"
+	"slices"
+
+	"go4.org/netipx"
+
+	"sluice/internal/addrset"
+	"sluice/internal/flowset"
+	"sluice/internal/packet"
+	"sluice/internal/program"
+)
+
+// End is a set of addresses that each of several tables puts in one class.
+// It joins all the interfaces on which that is so.
+type End struct {
+	// Own says that this is the device's own end.
+	Own bool
+	// Classes has one class for each table, or nil where the table puts the end in no zone.
+	Classes []*program.Class
+	// names has the classes' names.
+	names []className
+	// on has the addresses that each interface contributes.
+	on    []linkPart
+	field flowset.Field
+	// addrs and flows are worked out on first use, which most ends never see.
+	addrs addrset.Set
+	flows flowset.Set
+}
+
+type linkPart struct {
+	name    string
+	extents []extent
+}
+
+// Addrs returns the end's addresses.
+func (e *End) Addrs() addrset.Set {
+	if e.addrs.IsZero() {
+		var ranges []addrset.Range
+		for _, part := range e.on {
+			for _, x := range part.extents {
+				ranges = append(ranges, x.addrs())
+			}
+		}
+		e.addrs = addrset.New(ranges...)
+	}
+	return e.addrs
+}
+
+// Flows returns the flows that have their end there.
+func (s *Space) Flows(e *End) flowset.Set {
+	if e.flows == flowset.Empty {
+		e.flows = s.Addrs(e.field, e.Addrs())
+	}
+	return e.flows
+}
+
+func (e *End) overlaps(addrs addrset.Set) bool {
+	for _, part := range e.on {
+		if slices.ContainsFunc(part.extents, func(x extent) bool { return addrs.OverlapsRange(x.addrs()) }) {
+			return true
+		}
+	}
+	return false
+}
+
+// Interface names an interface on which the end has the address.
+func (e *End) Interface(a netip.Addr) string {
+	for _, part := range e.on {
+		if slices.ContainsFunc(part.extents, func(x extent) bool { return x.addrs().Contains(a) }) {
+			return part.name
+		}
+	}
+	return ""
+}
+
+// className stands for a class's name within a Space. Zero is for an end in no zone.
+type className int32
+
+func (s *Space) nameOf(c *program.Class) className {
+	if c == nil {
+		return 0
+	}
+	return className(intern(s.classNames, c.Name()) + 1)
+}
+
+func intern[K comparable](numbers map[K]int32, key K) int32 {
+	n, ok := numbers[key]
+	if !ok {
+		n = int32(len(numbers))
+		numbers[key] = n
+	}
+	return n
+}
+
+// point is an address without a pointer in it. A fleet's classes come to millions, which the collector then need not scan.
+type point struct {
+	hi, lo uint64
+	v6     bool
+}
+
+func pointOf(a netip.Addr) point {
+	b := a.As16()
+	return point{binary.BigEndian.Uint64(b[:8]), binary.BigEndian.Uint64(b[8:]), a.Is6()}
+}
+
+func (p point) addr() netip.Addr {
+	var b [16]byte
+	binary.BigEndian.PutUint64(b[:8], p.hi)
+	binary.BigEndian.PutUint64(b[8:], p.lo)
+	if p.v6 {
+		return netip.AddrFrom16(b)
+	}
+	return netip.AddrFrom16(b).Unmap()
+}
+
+func (p point) compare(o point) int {
+	switch {
+	case p == o:
+		return 0
+	case p.v6 != o.v6 && o.v6, p.v6 == o.v6 && (p.hi < o.hi || p.hi == o.hi && p.lo < o.lo):
+		return -1
+	}
+	return 1
+}
+
+// plus steps to the next address or the one before.
+func (p point) plus(step int64) point {
+	var carry uint64
+	p.lo, carry = bits.Add64(p.lo, uint64(step), 0)
+	p.hi += uint64(step>>63) + carry
+	return p
+}
+
+// extent is a range of addresses.
+type extent struct{ from, to point }
+
+func (e extent) addrs() addrset.Range { return netipx.IPRangeFrom(e.from.addr(), e.to.addr()) }
+
+// span is a range of addresses in the class at some place of a list, or at -1 in none.
+type span struct {
+	from, to point
+	class    int32
+	name     className
+}
+
+func wholeSpan(family addrset.Set) span {
+	return span{pointOf(family.First()), pointOf(family.Ranges()[0].To()), -1, 0}
+}
+
+var noClasses = []span{wholeSpan(addrset.AllV4), wholeSpan(addrset.AllV6)}
+
+// spansOf returns ranges that cover all addresses in order. Devices that are alike share their classes, and so these.
+func (s *Space) spansOf(classes []program.Class) []span {
+	if len(classes) == 0 {
+		return noClasses
+	}
+	if spans, ok := s.spans[&classes[0]]; ok {
+		return spans
+	}
+	spans := s.scratch[:0]
+	for i := range classes {
+		name := s.nameOf(&classes[i])
+		for _, r := range classes[i].Addrs.Ranges() {
+			spans = append(spans, span{pointOf(r.From()), pointOf(r.To()), int32(i), name})
+		}
+	}
+	slices.SortFunc(spans, func(a, b span) int { return a.from.compare(b.from) })
+	taken, count := spans, len(spans)
+	for _, family := range noClasses {
+		next, full := family.from, false
+		for ; len(taken) > 0 && taken[0].from.v6 == next.v6; taken = taken[1:] {
+			if next != taken[0].from {
+				spans = append(spans, span{next, taken[0].from.plus(-1), -1, 0})
+			}
+			spans, next, full = append(spans, taken[0]), taken[0].to.plus(1), taken[0].to == family.to
+		}
+		if !full {
+			spans = append(spans, span{next, family.to, -1, 0})
+		}
+	}
+	s.scratch = spans
+	s.spans[&classes[0]] = slices.Clone(spans[count:])
+	return s.spans[&classes[0]]
+}
+
+// cut is one end of all flows, in the pieces on which every table has one class and allows the same.
+type cut struct {
+	all []*End
+	// own are those of all that are the device's own.
+	own []*End
+}
+
+func classifierOf(t *program.Table, field flowset.Field) program.Classifier {
+	if field == flowset.Dst {
+		return t.Dest
+	}
+	return t.Source
+}
+
+func (s *Space) cut(field flowset.Field, tables []*program.Table) (c cut) {
+	patterns := []packet.Pattern{packet.AnyInterface}
+	classifiers := make([]program.Classifier, len(tables))
+	for i, t := range tables {
+		classifiers[i] = classifierOf(t, field)
+		for _, link := range classifiers[i].Links {
+			patterns = append(patterns, link.Pattern)
+		}
+		for _, a := range t.Allow {
+			patterns = append(patterns, a.Pattern)
+		}
+	}
+	slices.SortFunc(patterns, packet.BySpecificity)
+
+	byKey, spans, classes := map[string]*End{}, make([][]span, len(tables)), make([][]program.Class, len(tables))
+	var key []byte
+	for _, pattern := range append([]packet.Pattern{""}, slices.Compact(patterns)...) {
+		iface := string(pattern)
+		if onlyBridge(classifiers, iface) {
+			continue
+		}
+		key = fmt.Append(key[:0], iface == "")
+		for i, t := range tables {
+			classes[i] = classifiers[i].On(iface)
+			if spans[i] = s.spansOf(classes[i]); t.Allow != nil {
+				key = fmt.Append(key, i, t.Allowances(iface))
+			}
+		}
+		for prefix := len(key); len(spans[0]) > 0; {
+			// Every table's first span takes in the start of this piece.
+			from, to := spans[0][0].from, spans[0][0].to
+			key = key[:prefix]
+			for _, rest := range spans {
+				if from.compare(rest[0].from) < 0 {
+					from = rest[0].from
+				}
+				if rest[0].to.compare(to) < 0 {
+					to = rest[0].to
+				}
+				key = binary.LittleEndian.AppendUint32(key, uint32(rest[0].name))
+			}
+			e := byKey[string(key)]
+			if e == nil {
+				e = &End{Own: iface == "", field: field, Classes: make([]*program.Class, len(spans)), names: make([]className, len(spans))}
+				for i, rest := range spans {
+					if e.names[i] = rest[0].name; rest[0].class >= 0 {
+						e.Classes[i] = &classes[i][rest[0].class]
+					}
+				}
+				byKey[string(key)], c.all = e, append(c.all, e)
+			}
+			if len(e.on) == 0 || e.on[len(e.on)-1].name != iface {
+				e.on = append(e.on, linkPart{name: iface})
+			}
+			part := &e.on[len(e.on)-1]
+			part.extents = append(part.extents, extent{from, to})
+			for i, rest := range spans {
+				if rest[0].to == to {
+					spans[i] = rest[1:]
+				}
+			}
+		}
+		if iface == "" {
+			c.own = slices.Clip(c.all)
+		}
+	}
+	return c
+}
+
+// onlyBridge reports whether an interface leads to containers and to no zone. No table judges its flows as they come.
+func onlyBridge(classifiers []program.Classifier, iface string) bool {
+	return slices.ContainsFunc(classifiers, func(c program.Classifier) bool { return c.Link(iface).Bridge }) &&
+		!slices.ContainsFunc(classifiers, func(c program.Classifier) bool { return len(c.On(iface)) > 0 })
+}
+
+// sharedCut is cut, but does the work once for tables that have the very same classifiers.
+func (s *Space) sharedCut(field flowset.Field, tables []*program.Table) cut {
+	key := binary.LittleEndian.AppendUint32(nil, uint32(field))
+	identify := func(classes []program.Class) {
+		var first *program.Class
+		if len(classes) > 0 {
+			first = &classes[0]
+		}
+		key = binary.LittleEndian.AppendUint32(key, uint32(intern(s.classLists, first)))
+	}
+	for _, t := range tables {
+		c := classifierOf(t, field)
+		identify(c.Own)
+		for _, link := range c.Links {
+			identify(link.Classes)
+			if key = append(append(key, link.Pattern...), 0); link.Bridge {
+				key = append(key, 1)
+			}
+		}
+		key = fmt.Append(key, t.Allow)
+	}
+	c, ok := s.cuts[string(key)]
+	if !ok {
+		c = s.cut(field, tables)
+		s.cuts[string(key)] = c
+	}
+	return c
+}
