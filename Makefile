@@ -8,7 +8,7 @@ NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
 export PATH := $(PATH):$(TOOLS)/bin:/usr/sbin:/sbin
 export SLUICE_TOOLS := $(TOOLS)
 
-.PHONY: build dist test lint tools simulate chaos swarm imports fuzz
+.PHONY: bench build dist test lint tools simulate chaos swarm imports fuzz
 
 build:
 	CGO_ENABLED=0 go build -trimpath -o bin/sluice ./cmd/sluice
@@ -57,3 +57,7 @@ fuzz:
 			go test $$package -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME); \
 		done; \
 	done
+
+# Sluice beside its peers, as in docs/performance.md. For example: make bench BENCH='-rows edit -scale 0.1'
+bench: build tools
+	go run ./cmd/bench $(BENCH)

@@ -79,7 +79,7 @@ func (s *session) root() *cobra.Command {
 		title    string
 		commands []*cobra.Command
 	}{
-		{"Policies:", []*cobra.Command{s.initPolicy(), s.check(), s.explain(), s.diff(), s.render(), s.schema()}},
+		{"Policies:", []*cobra.Command{s.initPolicy(), s.check(), s.explain(), s.diff(), s.render(), s.importPolicy(), s.schema()}},
 		{"The fleet:", []*cobra.Command{s.plan(), s.apply(), s.withLocalStatus(s.status()), s.history(), s.rollback(), s.export(), s.enroll(), s.devices(), s.groups(), s.settings(), s.modules(), s.adoption(), s.rollout()}},
 		{"Incidents:", []*cobra.Command{s.log(), s.counters(), s.block(), s.unblock(), s.blocks()}},
 		{"This machine:", s.machineCommands()},
