@@ -105,8 +105,8 @@ type Group struct {
 
 // Draft is all that a reader found.
 type Draft struct {
-	// Title says what was read, as in "the ufw configuration in /etc/ufw".
-	Title      string
+	// Title says what was read, as in "the ufw configuration in /etc/ufw". Findings about all of it are placed at Dir.
+	Title, Dir string
 	Zones      []Zone
 	Groups     []Group
 	Tables     []*Table

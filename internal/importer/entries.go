@@ -20,7 +20,8 @@ type entry struct {
 	family  packet.Family
 	comment string
 	// apart keeps the entry from being joined with the other family's.
-	apart bool
+	apart    bool
+	isPolicy bool
 }
 
 func (e *entry) set(key string, values ...string) {
@@ -30,7 +31,9 @@ func (e *entry) set(key string, values ...string) {
 }
 
 func (w *writer) setEnd(e *entry, key string, end End, settled Where) {
-	has, lacks := w.spellEnd(chooser{w, e.family, end.Where, settled, end.Names != nil}.choose(), end.Names)
+	c := w.chooser(e.family, end, settled)
+	c.noExclusion = e.isPolicy
+	has, lacks := w.spellEnd(c.choose(), end.Names)
 	e.set(key, has...)
 	e.set("not_"+key, lacks...)
 }
@@ -43,8 +46,8 @@ func (w *writer) matchable(family packet.Family, f Flows, settled Where) bool {
 		f.Source.Overlaps(known) && f.Dest.Overlaps(known) && (f.Source.Overlaps(remote) || f.Dest.Overlaps(remote))
 }
 
-func (w *writer) rule(family packet.Family, r Rule, settled Where) entry {
-	e := entry{remarks: r.Remarks, family: family, comment: r.Comment}
+func (w *writer) rule(family packet.Family, r Rule, settled Where, isPolicy bool) entry {
+	e := entry{remarks: r.Remarks, family: family, comment: r.Comment, isPolicy: isPolicy}
 	if r.Action == "" || !w.matchable(family, r.Flows, settled) {
 		return e
 	}
@@ -72,22 +75,17 @@ func (w *writer) rule(family packet.Family, r Rule, settled Where) entry {
 }
 
 // zonesOf returns the zones of whole interfaces, or of the sources of arriving flows. Neither can be called "all".
-func (w *writer) zonesOf(family packet.Family, end End, settled Where) (has, lacks []string) {
-	c := chooser{w, family, end.Where, settled, end.Names != nil}
-	var all choice
-	for _, z := range w.zones {
-		part, _ := c.within(z) // The layout is made so that this succeeds.
-		all = all.and(part)
-	}
-	return w.spellEnd(all, end.Names)
+func (w *writer) zonesOf(family packet.Family, end End) (has, lacks []string) {
+	c, _ := w.chooser(family, end, nil).among(w.zones, nil) // The layout is made so that this succeeds.
+	return w.spellEnd(c, end.Names)
 }
 
 func (w *writer) nat(t *Table, n NAT) entry {
 	e := entry{remarks: n.Remarks, family: t.Family, comment: n.Comment, apart: true}
 	nothing := e
 	inbound := n.Type == Forward || n.Type == Redirect
-	egress, _ := w.zonesOf(t.Family, End{Where: n.Egress}, nil)
-	if n.Type == "" || !inbound && egress == nil || n.Type != Netmap && !w.matchable(t.Family, n.Flows, t.Settled) {
+	egress, _ := w.zonesOf(t.Family, End{Where: n.Egress})
+	if n.Type == "" || !inbound && egress == nil || n.Type != Netmap && !w.matchable(t.Family, n.Flows, nil) {
 		return nothing
 	}
 	if n.Type == Netmap {
@@ -104,14 +102,14 @@ func (w *writer) nat(t *Table, n NAT) entry {
 
 	e.set("type", string(n.Type))
 	if inbound {
-		has, lacks := w.zonesOf(t.Family, n.Source, t.Settled)
+		has, lacks := w.zonesOf(t.Family, n.Source)
 		if has == nil {
 			return nothing
 		}
 		e.set("source", has...)
 		e.set("not_source", lacks...)
 	} else {
-		w.setEnd(&e, "source", n.Source, t.Settled)
+		w.setEnd(&e, "source", n.Source, nil)
 		e.set("egress", egress...)
 	}
 	switch dest := t.Family.Part(n.Dest.Addrs()); {
@@ -143,7 +141,7 @@ func (w *writer) setAddresses(e *entry, dest End) {
 	if dest.At(packet.AnyInterface).IsZero() {
 		all = w.everything.children[len(w.zones)]
 	}
-	c, _ := chooser{w, e.family, dest.Where, nil, dest.Names != nil}.within(all)
+	c, _ := w.chooser(e.family, dest, nil).within(all, nil)
 	has, lacks := w.spellEnd(c, dest.Names)
 	e.set("dest", has...)
 	e.set("not_dest", lacks...)

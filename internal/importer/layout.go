@@ -1,6 +1,7 @@
 package importer
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"slices"
@@ -51,7 +52,7 @@ func (d *Draft) ends(yield func(family packet.Family, w, settled Where) bool) {
 			}
 		}
 		for _, n := range t.NAT {
-			if !yield(t.Family, n.Source.Where, t.Settled) || !yield(t.Family, n.Egress, nil) {
+			if !yield(t.Family, n.Source.Where, nil) || !yield(t.Family, n.Egress, nil) {
 				return
 			}
 		}
@@ -139,9 +140,21 @@ func (d *Draft) neededParts() []Zone {
 	})
 }
 
+// rank puts the author's zones first, and of a zone's parts the one for all other interfaces last.
+func rank(z Zone) (n int) {
+	if z.Spare {
+		n += 2
+	}
+	if z.Link == packet.AnyInterface {
+		n++
+	}
+	return n
+}
+
 // layout returns the policy's topmost zones. A zone gets a child for each of its interfaces only if some entry tells them apart.
 func (d *Draft) layout() (zones []*zone) {
 	parts := d.neededParts()
+	slices.SortStableFunc(parts, func(a, b Zone) int { return cmp.Compare(rank(a), rank(b)) })
 	taken := names{policy.FW: true, policy.All: true, "none": true}
 	byName := map[string]*zone{}
 	for _, part := range parts {
@@ -167,7 +180,7 @@ func (d *Draft) layout() (zones []*zone) {
 			if whole {
 				z.links, z.subnets, z.children = append(z.links, child.links...), child.subnets, nil
 			} else {
-				child.name = taken.claim(z.name + "-" + strings.Replace(string(child.links[0]), "*", "-other", 1))
+				child.name = taken.claim(z.name + "-" + cmp.Or(strings.TrimSuffix(string(child.links[0]), "*"), "rest"))
 			}
 		}
 	}

@@ -145,3 +145,21 @@ func (d *Draft) ReportSpills(t *Table, spills func(Rule) bool) {
 		}
 	}
 }
+
+// reportBuiltIns reports what a device passes ahead of all rules, and each rule that is aimed at that.
+func (d *Draft) reportBuiltIns() {
+	const what = "Sluice passes neighbour discovery and multicast membership to and from the machine ahead of all rules, in both families"
+	d.Report(Pos{File: d.Dir}, Note, what)
+	control := Services{}
+	for _, box := range packet.LinkControl {
+		control = append(control, Ports(packet.Proto(box.Protos[0].First), box.DstPorts)...)
+	}
+	for _, t := range d.Tables {
+		for _, r := range t.Rules {
+			aimed := r.Services != nil && len(r.Services) <= inlineServices && ofFamily(t.Family, r.Services.Intersect(control)) != nil
+			if aimed && r.Action != "" && r.Action != packet.Accept && !r.Source.At(Own).Union(r.Dest.At(Own)).IsZero() {
+				d.Report(r.Pos, Denial, "%s; refuse them in an nftables table of your own", what)
+			}
+		}
+	}
+}

@@ -6,7 +6,6 @@ import (
 
 	"sluice/internal/addrset"
 	"sluice/internal/packet"
-	"sluice/internal/policy"
 )
 
 // inlineRanges is the most ranges that are written out in an entry. More become a group.
@@ -24,11 +23,20 @@ type narrowing struct {
 	addrs addrset.Set
 }
 
-func (n narrowing) length() int {
-	if n.group != nil {
-		return 1
+// cost is how hard the narrowing is to read. A range that runs to an end of the addresses is an exclusion in disguise.
+func (n narrowing) cost() int {
+	if n.group != nil || n.addrs.IsZero() {
+		return 2
 	}
-	return max(n.addrs.Len(), 1)
+	cost := 0
+	for _, r := range n.addrs.Ranges() {
+		if _, isPrefix := r.Prefix(); isPrefix {
+			cost += 2
+		} else if cost += 3; r.From().IsUnspecified() || !r.To().Next().IsValid() {
+			cost += 3
+		}
+	}
+	return cost
 }
 
 type selector struct {
@@ -39,11 +47,12 @@ type selector struct {
 // choice is the selectors of one end: those that it has, and those that it leaves out.
 type choice struct{ any, not []selector }
 
-func (c choice) length() (n int) {
+func (c choice) cost() int {
+	cost := 2 * min(len(c.not), 1)
 	for _, s := range slices.Concat(c.any, c.not) {
-		n += s.length()
+		cost += s.cost()
 	}
-	return n
+	return cost
 }
 
 func (c choice) and(o choice) choice {
@@ -57,6 +66,12 @@ type chooser struct {
 	target, settled Where
 	// byExclusion leaves the narrowing of the selectors that are included to DNS names.
 	byExclusion bool
+	// noExclusion is for the policies section, which has no keys for that.
+	noExclusion bool
+}
+
+func (w *writer) chooser(family packet.Family, end End, settled Where) chooser {
+	return chooser{writer: w, family: family, target: end.Where, settled: settled, byExclusion: end.Names != nil}
 }
 
 // narrow returns a way to write addresses that has all of want and none of avoid. It may have any others.
@@ -80,54 +95,69 @@ func nameable(addrs addrset.Set) addrset.Set {
 	return addrs
 }
 
-// within chooses among a zone and its children. It fails if the zone has none and addresses do not suffice.
-func (c chooser) within(z *zone) (best choice, ok bool) {
-	in, out := split(c.family, z.extent.Minus(c.settled), c.target)
-	whole := []selector{{zone: z.name}}
+// byAddress chooses among some ends of a zone, if addresses suffice for that.
+func (c chooser) byAddress(name string, extent Where) (best choice, ok bool) {
+	in, out := split(c.family, extent.Minus(c.settled), c.target)
+	whole := []selector{{zone: name}}
 	switch {
 	case in.Minus(mapped).IsZero():
 		return choice{}, true
 	case out.Minus(mapped).IsZero():
 		return choice{any: whole}, true
+	case in.Overlaps(out):
+		return choice{}, false
 	}
-	consider := func(candidate choice) {
-		if !ok || candidate.length() < best.length() {
+	best = choice{any: whole, not: []selector{{name, c.narrow(out, in)}}}
+	if direct := (choice{any: []selector{{name, c.narrow(in, out)}}}); c.noExclusion || !c.byExclusion && direct.cost() <= best.cost() {
+		best = direct
+	}
+	return best, true
+}
+
+// within chooses among a zone and its children. It fails if the zone has none and addresses do not suffice.
+// What is chosen already need not be chosen again: zones on one link share its link-local addresses.
+func (c chooser) within(z *zone, chosen Where) (best choice, ok bool) {
+	if chosen.Covers(z.extent.Intersect(c.target).Minus(c.settled)) {
+		return choice{}, true
+	}
+	if best, ok = c.byAddress(z.name, z.extent); z.children == nil || ok && best.cost() <= 2 {
+		return best, ok
+	}
+	consider := func(candidate choice, possible bool) {
+		if possible && (!ok || candidate.cost() < best.cost()) {
 			best, ok = candidate, true
 		}
 	}
-	if !in.Overlaps(out) {
-		if !c.byExclusion {
-			consider(choice{any: []selector{{z.name, c.narrow(in, out)}}})
-		}
-		consider(choice{any: whole, not: []selector{{z.name, c.narrow(out, in)}}})
-	}
-	if z.children == nil {
+	if consider(c.among(z.children, chosen)); c.noExclusion {
 		return best, ok
 	}
-	var byChild choice
+	rest, without := z.extent, choice{}
 	for _, child := range z.children {
-		part, possible := c.within(child)
-		if !possible {
-			return best, ok
+		if !child.extent.Minus(c.settled).Overlaps(c.target) {
+			rest, without.not = rest.Minus(child.extent), append(without.not, selector{zone: child.name})
 		}
-		byChild = byChild.and(part)
 	}
-	consider(byChild)
+	remainder, possible := c.byAddress(z.name, rest)
+	consider(remainder.and(without), possible)
 	return best, ok
+}
+
+func (c chooser) among(zones []*zone, chosen Where) (all choice, ok bool) {
+	for _, z := range zones {
+		part, ok := c.within(z, chosen)
+		if !ok {
+			return choice{}, false
+		}
+		all, chosen = all.and(part), chosen.Union(z.extent)
+	}
+	return all, true
 }
 
 // choose returns the selectors of a set. They are none if no zone has any of it.
 func (c chooser) choose() choice {
-	best, ok := c.within(c.everything)
+	best, ok := c.within(c.everything, nil)
 	if !ok {
 		panic("importer: the layout has a zone whose interfaces an entry tells apart")
-	}
-	if c.byExclusion || best.length() <= 3 {
-		return best
-	}
-	c.target = c.everything.extent.Minus(c.target)
-	if rest, _ := c.within(c.everything); rest.not == nil && rest.length()+1 < best.length() {
-		return choice{any: []selector{{zone: policy.All}}, not: rest.any}
 	}
 	return best
 }

@@ -1,6 +1,7 @@
 package importer
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -31,7 +32,15 @@ func ofFamily(family packet.Family, services []packet.Service) (out []packet.Ser
 
 // spellServices writes services for an entry of one family, with built-in names where they fit.
 func spellServices(family packet.Family, services []packet.Service) (texts []string) {
-	rest := ofFamily(family, services)
+	var single []packet.Service
+	for _, s := range services {
+		// A policy has no ranges of ICMP types.
+		for ; s.Proto.IsICMP() && s.Ports != packet.AnyPort && s.Ports.First < s.Ports.Last; s.Ports.First++ {
+			single = append(single, packet.Service{Proto: s.Proto, Ports: packet.One(s.Ports.First)})
+		}
+		single = append(single, s)
+	}
+	rest := ofFamily(family, single)
 	for len(rest) > 0 {
 		text, covered := rest[0].String(), rest[:1:1]
 		if rest[0].Proto.IsICMP() && rest[0].Ports == packet.AnyPort {
@@ -55,13 +64,19 @@ func spellServices(family packet.Family, services []packet.Service) (texts []str
 // services returns the value of an entry's service key, and defines the name that it needs.
 func (w *writer) services(family packet.Family, f Flows) []string {
 	members, wish := spellServices(family, f.Services), strings.ToLower(f.ServiceName)
-	if wish == "" && len(members) > inlineServices {
-		wish = "ports"
+	if len(members) > inlineServices {
+		if rest := spellServices(family, f.Services.Complement()); len(rest) < len(members) {
+			wish = "all-but-" + strings.Join(rest, "-")
+		}
+		wish = cmp.Or(wish, "ports")
 	}
 	if wish == "" || len(members) == 0 || len(members) == 1 && !strings.Contains(members[0], "/") {
 		return members
 	}
 	i := slices.IndexFunc(w.named, func(s namedService) bool { return s.wish == wish && slices.Equal(s.members, members) })
+	if i < 0 && len(members) == 1 && w.serviceNames[wish] {
+		return members
+	}
 	if i < 0 {
 		name := w.serviceNames.claim(wish)
 		if _, err := new(policy.Policy).Service(name); err == nil {

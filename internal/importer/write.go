@@ -34,6 +34,7 @@ type writer struct {
 
 // Write returns a draft as the policy of one device. The policy has passed the gate. The draft is used up.
 func Write(d *Draft, device string) (Result, error) {
+	d.reportBuiltIns()
 	for _, t := range d.Tables {
 		t.settlePermits()
 	}
@@ -51,10 +52,10 @@ func Write(d *Draft, device string) (Result, error) {
 	for _, t := range d.Tables {
 		var r, p, n []entry
 		for i, rule := range t.Rules {
-			r = append(r, w.rule(t.Family, rule, t.settledAt(i)))
+			r = append(r, w.rule(t.Family, rule, t.settledAt(i), false))
 		}
 		for _, rule := range t.Policies {
-			p = append(p, w.rule(t.Family, rule, t.Settled))
+			p = append(p, w.rule(t.Family, rule, t.Settled, true))
 		}
 		for _, translation := range t.NAT {
 			n = append(n, w.nat(t, translation))

@@ -173,7 +173,7 @@ func (c *config) forwards() (out []importer.NAT) {
 			}
 		}
 		if reached[z], rounds = z.where.Minus(hidden), max(rounds, round[z]+1); c.shielded(z) {
-			hidden = hidden.Union(z.where)
+			hidden = hidden.Union(z.unexcluded)
 		}
 	}
 	for now := range rounds {

@@ -103,9 +103,10 @@ var (
 	directive   = regexp.MustCompile(`(?i)^\s*\?\s*(if|elsif|else|endif|set|reset|format|comment|section|error|warning!?|info!?|require)\b\s*(.*)$`)
 	oldStyle    = regexp.MustCompile(`^\s*(FORMAT|COMMENT|SECTION)\b\s*(.*)$`)
 	include     = regexp.MustCompile(`^\s*\??INCLUDE\s+(\S+)$`)
-	script      = regexp.MustCompile(`(?i)^\s*\??(begin\s+)?(perl|shell)\b`)
+	script      = regexp.MustCompile(`^\s*(?:(?i:\??(begin\s+)(?:perl|shell)|\??perl|\?shell)|SHELL)\b`)
 	endOfScript = regexp.MustCompile(`(?i)^\s*\??end(\s+(perl|shell))?\s*;?\s*$`)
-	continued   = regexp.MustCompile(`\\(\s*#.*)?$`)
+
+	commentAfterBackslash = regexp.MustCompile(`\\\s*#`)
 )
 
 func (s *scanner) scan(path string, depth int) {
@@ -132,10 +133,13 @@ func (s *scanner) scan(path string, depth int) {
 		} else if strings.HasSuffix(text, ",") || strings.HasSuffix(text, ":") {
 			raw = strings.TrimLeft(raw, " \t")
 		}
+		if code, comment, _ := strings.Cut(raw, "#"); commentAfterBackslash.MatchString(raw) {
+			raw = strings.TrimRight(code, " \t")
+			s.remarks.add("#" + comment)
+		}
 		// A comment that ends in a backslash swallows the next line too.
-		if cut := continued.FindStringIndex(raw); cut != nil && i+1 < len(lines) {
-			s.remarks.add(raw[cut[0]+1:])
-			pending.WriteString(raw[:cut[0]])
+		if part, goesOn := strings.CutSuffix(raw, `\`); goesOn && i+1 < len(lines) {
+			pending.WriteString(part)
 			continue
 		}
 		text := pending.String() + raw

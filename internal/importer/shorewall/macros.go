@@ -27,7 +27,7 @@ type call struct {
 	limit *packet.Limit
 	// dests, if not empty, narrow the destination.
 	dests addrset.Set
-	// Within an action that is not inline, outer is the flows that entered it and skipped those that have left.
+	// Within an action, outer is the flows that entered it. Unless it is inline, skipped is those that have left.
 	outer   []step
 	skipped *[]importer.Flows
 }
@@ -103,6 +103,16 @@ func (l *ruleLine) action(r row, t target, from call) (err error) {
 		}
 		skipped := slices.Clone(*cmp.Or(from.skipped, new([]importer.Flows)))
 		from.skipped, r.columns = &skipped, nil
+	} else if from.outer == nil {
+		// Unlike a macro, it stays in the chain that calls it, so DEST and SOURCE can swap addresses but not zones.
+		zones := row{r.line, map[string]string{"action": r.columns["action"]}}
+		for _, column := range []string{"source", "dest"} {
+			names, narrowing, _ := strings.Cut(r.columns[column], ":")
+			zones.columns[column], r = names, r.with(column, narrowing)
+		}
+		if from.outer, err = l.match(zones, from); from.outer == nil {
+			return err
+		}
 	}
 	l.body(path, r, t, from, append([]string{}, items(t.parameter)...))
 	return nil

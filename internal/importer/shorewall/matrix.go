@@ -75,19 +75,25 @@ func (c *config) classes() []class {
 func (c *config) matrix(turnedBack *policy) *matrix {
 	m := &matrix{config: c, classes: c.classes(), verdict: map[cell]*policy{}, cells: []map[chain][]cell{{}}, ruled: map[cell]bool{}}
 	resort := map[[2]bool]*policy{{true, false}: c.lastResort(true, false), {false, true}: c.lastResort(false, true), {}: c.lastResort(false, false)}
+	// With one plain zone beside the firewall, Shorewall sends nothing that it forwards to any chain.
+	forwards := len(c.zones) > 2 || slices.ContainsFunc(c.zones, func(z *zone) bool { return z.complex })
 	for i, from := range m.classes {
 		for j, to := range m.classes {
 			at := cell{i, j}
 			if at == (cell{}) {
 				continue
 			}
-			if slices.ContainsFunc(c.interfaces, func(in *iface) bool {
+			sequence, verdict := c.sequence(from, to)
+			if !forwards && i != 0 && j != 0 {
+				sequence, verdict = nil, nil
+			}
+			// That drop is an interface's option, so with a blacklist it takes a chain to reach it.
+			if (sequence != nil || !c.hasBlacklist && forwards) && slices.ContainsFunc(c.interfaces, func(in *iface) bool {
 				return !in.turnsBack && in.link.Matches(string(from.link)) && in.link.Matches(string(to.link))
 			}) {
 				m.verdict[at] = turnedBack
 				continue
 			}
-			sequence, verdict := c.sequence(from, to)
 			if m.verdict[at], m.ruled[at] = verdict, sequence != nil; verdict == nil {
 				m.verdict[at] = resort[[2]bool{j == 0, i == 0}]
 			}

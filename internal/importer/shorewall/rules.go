@@ -82,6 +82,7 @@ func (c *config) readRules() {
 			effect: func(r row) importer.Effect { return effectOf(r.columns["action"]) },
 			read: func(r row) error {
 				l := &ruleLine{config: c, line: r.line, inBlacklist: list.name == "blrules"}
+				c.hasBlacklist = c.hasBlacklist || l.inBlacklist
 				if err := l.read(r); err != nil {
 					return err
 				}
@@ -155,7 +156,7 @@ func (l *ruleLine) rule(r row, from call) error {
 		return nil // The import has ended.
 	}
 	if r.columns["helper"] != "" && t.name != "HELPER" {
-		l.Report(l.Pos, importer.Permission, "the helper %s is not set up: %v", r.columns["helper"], errHelper)
+		l.missHelper(l.Pos, r.columns["helper"])
 		r = r.with("helper", "")
 	}
 	if _, own := l.actions[t.name]; own {
@@ -186,8 +187,6 @@ func (l *ruleLine) rule(r row, from call) error {
 	}
 	return l.standard(r, t, from)
 }
-
-var errHelper = importer.Unsupported("follow a protocol to the further connections that it opens", "accept their ports with a rule")
 
 // standard carries out the standard actions that have a counterpart, and otherwise looks for a macro.
 func (l *ruleLine) standard(r row, t target, from call) error {
@@ -288,13 +287,12 @@ func (l *ruleLine) match(r row, from call) (steps []step, err error) {
 	return steps, nil
 }
 
-// optimized returns a row's chains. At level 1, Shorewall leaves a rule for several zones out where it repeats the policy.
+// optimized returns a row's chains. With level 1 and without level 4, Shorewall leaves a rule for several zones out where it repeats the policy.
 func (l *ruleLine) optimized(r row, source, dest side) []chain {
-	level, _ := strconv.Atoi(l.setting("OPTIMIZE", "0")) // "All" does not include this.
 	t := parseTarget(r.columns["action"])
 	return slices.DeleteFunc(chains(source, dest), func(ch chain) bool {
 		p := l.policyOf[ch]
-		return level&5 == 1 && (source.wild || dest.wild) && !l.inBlacklist && l.section == "NEW" && strings.EqualFold(t.name, string(p.verb)) && (!p.log || logs(t.level))
+		return l.optimization()&5 == 1 && (source.wild || dest.wild) && !l.inBlacklist && l.section == "NEW" && strings.EqualFold(t.name, string(p.verb)) && (!p.log || logs(t.level))
 	})
 }
 
@@ -338,8 +336,10 @@ func (l *ruleLine) filter(r row, t target, from call, verb packet.Verb) error {
 
 // add appends a step, as part of the one before it if it differs only in its services.
 func (l *ruleLine) add(s step) {
-	if s.Action == packet.Accept {
-		l.noteHelpers(s.Flows)
+	for _, service := range s.Services {
+		if name := l.helpers[service]; name != "" && s.Action == packet.Accept {
+			l.missHelper(l.Pos, name)
+		}
 	}
 	for i := len(l.steps) - 1; i >= 0 && l.steps[i].Action == s.Action && l.steps[i].Log == s.Log && l.steps[i].Limit == nil && s.Limit == nil; i-- {
 		last := &l.steps[i]
@@ -348,22 +348,6 @@ func (l *ruleLine) add(s step) {
 		}
 	}
 	l.steps = append(l.steps, s)
-}
-
-// helped are the services whose further connections Shorewall lets through by default.
-var helped = map[packet.Service]string{
-	{Proto: packet.TCP, Ports: packet.One(21)}: "FTP", {Proto: packet.UDP, Ports: packet.One(69)}: "TFTP",
-	{Proto: packet.UDP, Ports: packet.One(5060)}: "SIP", {Proto: packet.TCP, Ports: packet.One(1723)}: "PPTP",
-	{Proto: packet.TCP, Ports: packet.One(1720)}: "H.323", {Proto: packet.TCP, Ports: packet.One(6566)}: "SANE",
-	{Proto: packet.UDP, Ports: packet.One(10080)}: "Amanda",
-}
-
-func (l *ruleLine) noteHelpers(f importer.Flows) {
-	for _, s := range f.Services {
-		if name := helped[s]; name != "" {
-			l.Report(l.Pos, importer.Note, "only the first connection of %s passes: %v", name, errHelper)
-		}
-	}
 }
 
 // exempt carries out CONTINUE and WHITELIST.

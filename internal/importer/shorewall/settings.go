@@ -21,13 +21,22 @@ func (c *config) enabled(name string) bool {
 	return slices.Contains([]string{"yes", "on", "1"}, strings.ToLower(c.setting(name, "")))
 }
 
-var decisive = regexp.MustCompile(`_(DISPOSITION|DEFAULT)$|^(IMPLICIT_CONTINUE|BLACKLIST|CONFIG_PATH|OPTIMIZE|ROUTE_FILTER|IP_FORWARDING)$`)
+// optimization returns the bits of OPTIMIZE.
+func (c *config) optimization() int {
+	level, _ := strconv.Atoi(c.setting("OPTIMIZE", "0")) // "None" is zero too.
+	if strings.EqualFold(c.setting("OPTIMIZE", ""), "all") {
+		return 31
+	}
+	return level
+}
+
+var decisive = regexp.MustCompile(`_(DISPOSITION|DEFAULT)$|^(IMPLICIT_CONTINUE|BLACKLIST|CONFIG_PATH|OPTIMIZE|ROUTE_FILTER|IP_FORWARDING|EXPAND_POLICIES)$`)
 
 func (c *config) readSettings() {
 	path := filepath.Join(c.dir, c.product()+".conf")
+	c.settings["AUTOHELPERS"], c.settings["LOG_LEVEL"] = variable{text: "Yes"}, variable{text: "info"}
 	if !c.exists(path) {
 		c.Report(importer.Pos{File: path}, importer.Note, "this file is missing, so the usual settings are assumed and forwarding is left as it is")
-		c.settings["LOG_LEVEL"] = variable{text: "info"}
 		return
 	}
 	(&shell{config: c, into: c.settings}).read(path, 0)
@@ -97,10 +106,7 @@ var others = []struct {
 	{"stoppedrules routestopped stop stopped clear", importer.Note, "this file is for a stopped firewall, and Sluice's rules stay in force when it stops; name the operators' way in as management"},
 }
 
-var (
-	idleScript     = regexp.MustCompile(`^\s*(#.*|\?FORMAT\s+\d|return 0|1;|true)?\s*$`)
-	helperAssigned = regexp.MustCompile(`^CT:helper:`)
-)
+var idleScript = regexp.MustCompile(`^\s*(#.*|\?FORMAT\s+\d|return 0|1;|true)?\s*$`)
 
 // readOthers lists each of the other files that has anything in it, at its first entry.
 func (c *config) readOthers() {
@@ -115,16 +121,41 @@ func (c *config) readOthers() {
 			}
 		}
 	}
-	if path := c.find("conntrack"); path != "" {
-		c.scanner(func(l line) {
-			// A missing helper is reported at the rules that need it.
-			if l.text != "" && !helperAssigned.MatchString(l.text) {
-				effect := importer.Denial
-				if strings.Contains(strings.ToUpper(l.text), "NOTRACK") {
-					effect = importer.Feature
-				}
-				c.Report(l.Pos, effect, "%v", cmp.Or(l.flaw, importer.Unsupported("act before connection tracking", "write a rule")))
-			}
-		}).run(path)
+}
+
+var errHelper = importer.Unsupported("follow a protocol to the further connections that it opens", "accept their ports with a rule")
+
+func (c *config) missHelper(at importer.Pos, name string) {
+	effect := importer.Permission
+	if slices.Contains([]string{"snmp", "netbios-ns", "irc"}, name) {
+		effect = importer.Note // These work without one, but for answers to broadcasts and direct transfers.
 	}
+	c.Report(at, effect, "the helper %s is not set up, as %v", name, errHelper)
+}
+
+// readConntrack finds the services that have helpers, to report them at the rules that accept those.
+func (c *config) readConntrack() {
+	c.readFile(file{
+		name: "conntrack", columns: []string{"action source dest proto dport sport user switch"},
+		effect: func(r row) importer.Effect {
+			if strings.Contains(strings.ToUpper(r.columns["action"]), "NOTRACK") {
+				return importer.Feature
+			}
+			return importer.Denial
+		},
+		read: func(r row) error {
+			helper, ok := strings.CutPrefix(r.columns["action"], "CT:helper:")
+			if !ok {
+				return importer.Unsupported("act before connection tracking", "write a rule")
+			}
+			traffic, err := c.traffic(r)
+			for _, f := range traffic {
+				for _, service := range f.Services {
+					c.helpers[service], _, _ = strings.Cut(helper, ":")
+				}
+			}
+			c.Report(importer.Pos{File: r.File}, importer.Note, "Sluice has no helpers, so protocols such as active FTP work only where the policy accepts their further connections too")
+			return err
+		},
+	})
 }

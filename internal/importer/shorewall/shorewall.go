@@ -42,26 +42,29 @@ type config struct {
 	policies   []*policy
 	policyOf   map[chain]*policy
 	actions    map[string]action
+	helpers    map[packet.Service]string
 
-	// first are the rules that come from interfaces' options, ahead of every zone's.
-	first              []importer.Rule
+	options []option
+	// hasBlacklist says that blrules has any line, which moves the options into the zones' chains.
+	hasBlacklist       bool
 	blacklist, rules   []step
 	inbound            []inbound
 	early, static, out []importer.NAT
 }
 
-const maxLines = 2_000_000
+const maxLines = 500_000
 
 // Read reads one directory, or one for each family. share holds the directory "shorewall" with the standard
 // macros. If it is empty they are looked for above the directory, as in a copy of a machine, and then in /usr/share.
 func Read(files importer.Files, share string, dirs ...string) (*importer.Draft, error) {
-	d := &importer.Draft{Title: "the Shorewall configuration in " + strings.Join(dirs, " and "), MSS: map[packet.Pattern]string{}}
+	d := &importer.Draft{Dir: dirs[0], Title: "the Shorewall configuration in " + strings.Join(dirs, " and "), MSS: map[packet.Pattern]string{}}
 	numbers := importer.NewNumbers(files)
 	var configs []*config
 	for _, dir := range dirs {
 		c := &config{
 			Draft: d, files: files, numbers: numbers, dir: filepath.Clean(dir), budget: maxLines, cache: map[string][]string{},
 			variables: map[string]variable{}, settings: map[string]variable{}, policyOf: map[chain]*policy{}, actions: map[string]action{},
+			helpers: map[packet.Service]string{},
 		}
 		if err := c.read(share); err != nil {
 			return nil, err
@@ -95,7 +98,7 @@ func (c *config) read(share string) error {
 	c.search = []string{c.dir, filepath.Join(share, c.product()), filepath.Join(share, "shorewall")}
 	for _, stage := range []func(){
 		c.readParams, c.readSettings, c.readZones, c.readInterfaces, c.readHosts, c.readActions, c.readPolicies,
-		c.readRules, c.readTunnels, c.readSourceNAT, c.readStaticNAT, c.readNetmap, c.readOthers,
+		c.readConntrack, c.readRules, c.readTunnels, c.readSourceNAT, c.readStaticNAT, c.readNetmap, c.readOthers,
 	} {
 		if stage(); c.fatal != nil {
 			return c.fatal

@@ -13,17 +13,22 @@ func (c *config) table() *importer.Table {
 	t := &importer.Table{Family: c.family, NAT: slices.Concat(c.forwards(), c.early, c.static, c.out)}
 	turnedBack := c.turnedBack()
 	m := c.matrix(turnedBack)
+	if c.optimization()&1 != 0 && !c.enabled("EXPAND_POLICIES") && slices.ContainsFunc(m.classes, func(cl class) bool { return len(cl.zones) > 1 }) {
+		c.Report(c.settings["OPTIMIZE"].at, importer.Wider, "without EXPAND_POLICIES, this makes Shorewall skip some policies of zones that overlap, "+
+			"and the import applies them all; check that the policy file says what you mean")
+	}
 	order := slices.Concat([]*policy{turnedBack}, c.policies, []*policy{rejected, unwritten})
 
 	// A rule for all zones is one entry, not one for each, if the cells without rules are decided before it.
 	ahead := map[cell]bool{}
 	var rules []importer.Rule
+	first, options := c.placeOptions()
 	for distance := range slices.Backward(m.cells) {
-		for _, steps := range [][]step{c.blacklist, c.rules} {
+		for _, steps := range [][]step{c.blacklist, options, c.rules} {
 			rules = append(rules, m.rulesAt(distance, steps, t.NAT, ahead)...)
 		}
 	}
-	t.Rules = slices.Clone(c.first)
+	t.Rules = first
 	c.settleLinkScoped(t)
 	t.Rules = slices.Concat(t.Rules, m.decide(ahead, order), rules)
 	t.Policies = m.policyEntries(order, ahead)

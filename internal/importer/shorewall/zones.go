@@ -23,9 +23,13 @@ type zone struct {
 	omitted error
 	// where is all its ends, whether or not an earlier zone has them too.
 	where importer.Where
+	// unexcluded is where without the exclusions of the hosts file.
+	unexcluded importer.Where
 	// routeback is the part of it that takes traffic from the zone itself, even if it has only one interface.
 	routeback  importer.Where
 	interfaces []*iface
+	// complex is Shorewall's word for a zone that is more than one network on one interface, or has routeback.
+	complex bool
 }
 
 type iface struct {
@@ -141,6 +145,11 @@ func (c *config) readInterface(r row) (err error) {
 	routeback := truth(options["routeback"]) || truth(options["bridge"]) && !routebackGiven
 	in.turnsBack = routeback || truth(options["routefilter"]) || truth(options["rpfilter"]) || options["sfilter"] != "" ||
 		c.enabled("ROUTE_FILTER") || in.link == packet.AnyInterface
+	for _, o := range c.interfaces {
+		if o.link.Matches(string(in.link)) && !o.turnsBack || in.link.Matches(string(o.link)) && !in.turnsBack {
+			c.Report(r.Pos, importer.Note, "%s and %s overlap, and traffic between them is dropped, as Shorewall may do; add routeback to the wildcard to pass it", o.name, in.name)
+		}
+	}
 	c.interfaces = append(c.interfaces, in)
 	c.interfaceOptions(in, options)
 	if r.columns["zone"] == "" {
@@ -168,76 +177,17 @@ func (c *config) addToZone(r row, in *iface, addrs addrset.Set, routeback bool) 
 	if z.where = z.where.Union(part); routeback {
 		z.routeback, in.turnsBack = z.routeback.Union(part), true
 	}
+	_, hosts, _ := strings.Cut(r.columns["hosts"], ":")
+	if included, _, excludes := strings.Cut(hosts, "!"); excludes {
+		addrs, _ = c.fixedAddresses(included) // It has been read once.
+	}
+	z.unexcluded = z.unexcluded.Union(importer.On(in.link, addrs))
+	z.complex = z.complex || routeback || z.interfaces != nil || strings.ContainsAny(r.columns["hosts"], ",!") || strings.Contains(r.columns["options"], "nets=")
 	if !slices.Contains(z.interfaces, in) {
 		z.interfaces = append(z.interfaces, in)
 	}
 	z.Remarks, z.Comment = slices.Concat(z.Remarks, r.Remarks), joinComments(z.Comment, r.Comment)
 	return nil
-}
-
-// interfaceOptions carries over or reports each option but those that shape the zones.
-func (c *config) interfaceOptions(in *iface, options map[string]string) {
-	link, own := importer.On(in.link, c.all()), c.fw.where
-	first := func(verb packet.Verb, comment string, f importer.Flows) {
-		c.first = append(c.first, importer.Rule{Origin: importer.Origin{Pos: in.Pos, Comment: comment}, Flows: f, Action: verb})
-	}
-	var kernel, screening []string
-	for _, name := range sortedKeys(options) {
-		switch value := options[name]; name {
-		case "physical", "nets", "routeback", "bridge", "optional", "required", "wait", "ignore", "loopback", "dbl", "nodbl", "omitanycast":
-		case "routefilter", "logmartians", "sourceroute", "arp_filter", "arp_ignore", "proxyarp", "proxyndp", "accept_ra", "forward":
-			kernel = append(kernel, name+"="+value)
-		case "tcpflags", "nosmurfs":
-			screening = append(screening, name)
-		case "mss":
-			c.setMSS(in.Pos, in.link, value)
-		case "dhcp":
-			// An interface's allow would open DHCP for the other family too.
-			ports := map[packet.Family]packet.Range{packet.IPv4: {First: 67, Last: 68}, packet.IPv6: {First: 546, Last: 547}}[c.family]
-			ways := []importer.Flows{importer.Between(link, own), importer.Between(own, link)}
-			if truth(options["bridge"]) {
-				ways = append(ways, importer.Between(link, link))
-			}
-			for _, f := range ways {
-				f.Services = importer.Ports(packet.UDP, packet.Ranges{ports})
-				first(packet.Accept, "DHCP", f)
-			}
-		case "unmanaged":
-			first(packet.Accept, "unmanaged", importer.Between(link, own))
-			first(packet.Accept, "unmanaged", importer.Between(own, link))
-		case "sfilter":
-			if addrs, err := c.fixedAddresses(value); err != nil {
-				c.Report(in.Pos, importer.Denial, "sfilter: %v", err)
-			} else {
-				// It comes before the other options' rules.
-				first(c.disposition("SFILTER"), "sfilter", importer.Between(importer.On(in.link, addrs), c.anywhere()))
-				c.first = slices.Insert(c.first[:len(c.first)-1], 0, c.first[len(c.first)-1])
-			}
-		case "upnp", "upnpclient":
-			c.Report(in.Pos, importer.Permission, "%s: %v", name, importer.Unsupported("be opened by UPnP", "write forward entries"))
-		case "rpfilter":
-			c.Report(in.Pos, importer.Denial, "rpfilter: %v", importer.Unsupported("check the route back to a source", "give the zone its subnets, or set rp_filter with sysctl"))
-		default:
-			c.Report(in.Pos, importer.Denial, "%v", importer.Unsupported("do what the option "+name+" does", "write rules by address instead"))
-		}
-	}
-	var notes []string
-	if kernel != nil {
-		notes = append(notes, "Sluice leaves the kernel's settings alone; keep these with sysctl: "+strings.Join(kernel, ", "))
-	}
-	if screening != nil {
-		notes = append(notes, "the drop of invalid packets stands in for "+strings.Join(screening, " and "))
-	}
-	if notes != nil {
-		c.Report(in.Pos, importer.Note, "%s", strings.Join(notes, "; "))
-	}
-}
-
-func (c *config) disposition(of string) packet.Verb {
-	if strings.HasSuffix(c.setting(of+"_DISPOSITION", "DROP"), "REJECT") {
-		return packet.Reject
-	}
-	return packet.Drop
 }
 
 // link finds an interface by its logical or its physical name, or as one of those that a wildcard declares.

@@ -29,6 +29,7 @@ func (r *ruleset) table(policies [len(hooks)]importer.Rule) (*importer.Table, er
 		t.Rules = append(t.Rules, f.finish()...)
 		t.Policies = append(t.Policies, f.policy)
 	}
+	r.reportUnreached()
 	r.ReportSpills(t, func(rule importer.Rule) bool { return !rule.Limit.PerSource })
 	var err error
 	t.NAT, err = r.translations(importer.Between(remote, importer.Everywhere(all)), importer.Between(importer.Everywhere(all), remote))
@@ -67,7 +68,7 @@ func (f *filter) add(o outcome) {
 		return
 	case verb == packet.Accept && opensNothing(o.Flows):
 		return
-	case established && verb != packet.Accept && !f.repliesPass && o.Line > 0 && o.options["--syn"] == "":
+	case established && verb != packet.Accept && !f.repliesPass && o.Line > 0 && o.flaw == nil && o.options["--syn"] == "":
 		f.Report(o.Pos, importer.Denial, "the rule refuses only new connections, as %v", importer.ErrEstablished)
 	}
 	if f.repliesPass = f.repliesPass || established && verb == packet.Accept && o.Covers(f.policy.Flows); decides && !slices.Contains(o.states, "NEW") {

@@ -44,7 +44,7 @@ type ruleset struct {
 	budget int
 }
 
-const maxSteps = 1_000_000
+const maxSteps = 300_000
 
 // load builds the chains as ufw's start script does.
 func (r *ruleset) load(files importer.Files, dir string, policies [len(hooks)]importer.Rule) error {
@@ -94,18 +94,21 @@ func (r *ruleset) restore(path string, lines []string) {
 	var table string
 	var remarks []string
 	var current *entry
-	var unused *importer.Pos
+	var unused *importer.Finding
 	for i, text := range append(lines, "###") {
 		at := importer.Pos{File: path, Line: i + 1}
 		text = strings.TrimSpace(text)
 		if unused != nil && strings.HasPrefix(text, "###") {
-			r.Report(*unused, importer.Permission, `no line for iptables follows this rule, so it is not in force; add it again with ufw`)
+			r.Report(unused.Pos, unused.Effect, `no line for iptables follows this rule, so it is not in force; add it again with ufw`)
 			unused = nil
 		}
 		words := splitWords(text)
 		switch tuple, isTuple := strings.CutPrefix(text, "### tuple ###"); {
 		case isTuple:
-			current, unused, remarks = readEntry(tuple), &at, nil
+			current, unused, remarks = readEntry(tuple), &importer.Finding{Pos: at, Effect: importer.Permission}, nil
+			if action, _, _ := strings.Cut(strings.TrimSpace(tuple), " "); strings.Contains(action, "deny") || strings.Contains(action, "reject") {
+				unused.Effect = importer.Denial
+			}
 		case strings.HasPrefix(text, "###"):
 			current, remarks = nil, nil
 		case strings.HasPrefix(text, "#"):

@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
+	"strings"
 
 	"sluice/internal/importer"
 )
@@ -99,3 +101,24 @@ func (w *walker) without(flows []importer.Flows, returned importer.Flows, at out
 	}
 	return rest
 }
+
+// reportUnreached reports the chains that only another program, such as Docker, can send packets to.
+func (r *ruleset) reportUnreached() {
+	named := map[chainName]bool{}
+	for name, rules := range r.chains {
+		for _, line := range rules {
+			for _, word := range line.words {
+				named[chainName{name.table, word}] = true
+			}
+		}
+	}
+	for name, rules := range r.chains {
+		builtIn := slices.Contains(hooks[:], name.name) || name.table == "nat" && strings.HasSuffix(name.name, "ROUTING")
+		if !builtIn && !named[name] && len(rules) > 0 && !ownChain.MatchString(name.name) {
+			r.Report(rules[0].Pos, importer.Denial, "nothing in these files leads to the chain %s, so it is left out; write what it is meant to refuse as rules", name.name)
+		}
+	}
+}
+
+// ownChain matches those of ufw's chains that are there whether or not a rule uses them.
+var ownChain = regexp.MustCompile(`^ufw6?-(logging-|skip-to-policy-|user-l|not-local)`)
