@@ -19,16 +19,16 @@ type group struct {
 
 // narrowing is a way to write some addresses after a zone. The zero value stands for all of them.
 type narrowing struct {
-	group *group
-	addrs addrset.Set
+	groups []*group
+	addrs  addrset.Set
 }
 
 // cost is how hard the narrowing is to read. A range that runs to an end of the addresses is an exclusion in disguise.
 func (n narrowing) cost() int {
-	if n.group != nil || n.addrs.IsZero() {
+	if n.groups == nil && n.addrs.IsZero() {
 		return 2
 	}
-	cost := 0
+	cost := 2 * len(n.groups)
 	for _, r := range n.addrs.Ranges() {
 		if _, isPrefix := r.Prefix(); isPrefix {
 			cost += 2
@@ -78,10 +78,16 @@ func (w *writer) chooser(family packet.Family, end End, settled Where) chooser {
 func (c chooser) narrow(want, avoid addrset.Set) narrowing {
 	for _, g := range c.groups {
 		if members := c.family.Part(g.Addrs); members.Covers(want) && !members.Overlaps(avoid) && (members.Equal(want) || want.Len() > members.Len()) {
-			return narrowing{group: g}
+			return narrowing{groups: []*group{g}}
 		}
 	}
-	return narrowing{addrs: nameable(want)}
+	var groups []*group
+	for _, g := range c.groups {
+		if members := c.family.Part(g.Addrs); !members.IsZero() && want.Covers(members) && want.Minus(members).Len() < want.Len() {
+			groups, want = append(groups, g), want.Minus(members)
+		}
+	}
+	return narrowing{groups, nameable(want)}
 }
 
 // mapped are the IPv4-mapped addresses, which no packet carries and no policy may name.
@@ -165,25 +171,24 @@ func (c chooser) choose() choice {
 // spell writes selectors, and defines the groups that they need.
 func (w *writer) spell(selectors []selector) (texts []string) {
 	for _, s := range selectors {
-		if s.group == nil && s.addrs.Len() > inlineRanges {
+		if s.groups == nil && s.addrs.IsZero() {
+			texts = append(texts, s.zone)
+		}
+		if s.addrs.Len() > inlineRanges {
 			i := slices.IndexFunc(w.groups, func(g *group) bool { return g.Addrs.Equal(s.addrs) })
 			if i < 0 {
 				i, w.groups = len(w.groups), append(w.groups, &group{Group: Group{Name: "addresses", Addrs: s.addrs}})
 			}
-			s.group = w.groups[i]
+			s.groups, s.addrs = append(slices.Clip(s.groups), w.groups[i]), addrset.Set{}
 		}
-		switch {
-		case s.group != nil:
-			if s.group.name == "" {
-				s.group.name = w.groupNames.claim(strings.ToLower(s.group.Name))
+		for _, g := range s.groups {
+			if g.name == "" {
+				g.name = w.groupNames.claim(strings.ToLower(g.Name))
 			}
-			texts = append(texts, s.zone+":+"+s.group.name)
-		case s.addrs.IsZero():
-			texts = append(texts, s.zone)
-		default:
-			for _, addrs := range s.addrs.Strings() {
-				texts = append(texts, s.zone+":"+addrs)
-			}
+			texts = append(texts, s.zone+":+"+g.name)
+		}
+		for _, addrs := range s.addrs.Strings() {
+			texts = append(texts, s.zone+":"+addrs)
 		}
 	}
 	return texts

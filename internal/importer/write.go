@@ -37,6 +37,7 @@ func Write(d *Draft, device string) (Result, error) {
 	d.reportBuiltIns()
 	for _, t := range d.Tables {
 		t.settlePermits()
+		t.gatherSources()
 	}
 	own := &zone{name: policy.FW, extent: On(Own, addrset.All)}
 	w := &writer{zones: d.layout(), groupNames: names{}, serviceNames: names{}}

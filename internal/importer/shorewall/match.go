@@ -188,6 +188,8 @@ type side struct {
 	narrowing string
 	// wild marks a list of zones, which leaves out traffic within a zone unless one side is marked within.
 	wild, within bool
+	// listed tells names with commas between them from all.
+	listed bool
 }
 
 var allZones = regexp.MustCompile(`^(all|any)([-+]*)(?:!(.+))?$`)
@@ -210,6 +212,7 @@ func (c *config) side(text string) (s side, err error) {
 	}
 	if s.wild = strings.Contains(names, ","); s.wild {
 		names, s.within = strings.CutSuffix(names, "+")
+		s.listed = true
 	}
 	for name := range strings.SplitSeq(names, ",") {
 		find := c.usableZone

@@ -290,6 +290,7 @@ func (l *ruleLine) match(r row, from call) (steps []step, err error) {
 // optimized returns a row's chains. With level 1 and without level 4, Shorewall leaves a rule for several zones out where it repeats the policy.
 func (l *ruleLine) optimized(r row, source, dest side) []chain {
 	t := parseTarget(r.columns["action"])
+	source.within = source.within && !dest.listed // A list in DEST has the last word on that.
 	return slices.DeleteFunc(chains(source, dest), func(ch chain) bool {
 		p := l.policyOf[ch]
 		return l.optimization()&5 == 1 && (source.wild || dest.wild) && !l.inBlacklist && l.section == "NEW" && strings.EqualFold(t.name, string(p.verb)) && (!p.log || logs(t.level))
