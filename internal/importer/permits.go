@@ -105,10 +105,13 @@ func (r Rule) restrains() bool {
 func (t *Table) undecided(f Flows) []Flows {
 	pieces := []Flows{f}
 	for _, r := range t.Rules {
+		if r.Action == "" || !r.Overlaps(f) {
+			continue
+		}
 		var rest []Flows
 		for _, piece := range pieces {
 			// Cutting out every rule would be exact too, and much longer.
-			known := r.Action != "" && (!r.Named() || r.Implied && slices.Equal(r.Source.Names, piece.Source.Names))
+			known := !r.Named() || r.Implied && slices.Equal(r.Source.Names, piece.Source.Names)
 			if known && (r.Implied && len(pieces) < MaxPieces || r.Source.Covers(piece.Source.Where) && len(piece.Minus(r.Flows)) <= 1) {
 				rest = append(rest, piece.Minus(r.Flows)...)
 			} else {

@@ -77,13 +77,13 @@ func (w *writer) chooser(family packet.Family, end End, settled Where) chooser {
 // narrow returns a way to write addresses that has all of want and none of avoid. It may have any others.
 func (c chooser) narrow(want, avoid addrset.Set) narrowing {
 	for _, g := range c.groups {
-		if members := c.family.Part(g.Addrs); members.Covers(want) && !members.Overlaps(avoid) && (members.Equal(want) || want.Len() > members.Len()) {
+		if members := c.family.Part(g.Addrs); covers(members, want) && !members.Overlaps(avoid) && (members.Equal(want) || want.Len() > members.Len()) {
 			return narrowing{groups: []*group{g}}
 		}
 	}
 	var groups []*group
 	for _, g := range c.groups {
-		if members := c.family.Part(g.Addrs); !members.IsZero() && want.Covers(members) && want.Minus(members).Len() < want.Len() {
+		if members := c.family.Part(g.Addrs); !members.IsZero() && members.Len() <= want.Len() && covers(want, members) && want.Minus(members).Len() < want.Len() {
 			groups, want = append(groups, g), want.Minus(members)
 		}
 	}

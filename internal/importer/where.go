@@ -82,8 +82,11 @@ func (w Where) Overlaps(o Where) bool { return w.anyLink(o, addrset.Set.Overlaps
 
 // Covers reports whether every end of o is in the set.
 func (w Where) Covers(o Where) bool {
-	return !w.anyLink(o, func(a, b addrset.Set) bool { return !a.Covers(b) })
+	return !w.anyLink(o, func(a, b addrset.Set) bool { return !covers(a, b) })
 }
+
+// covers is quick to tell that a long list of hosts does not cover a whole network.
+func covers(a, b addrset.Set) bool { return b.IsZero() || a.Contains(b.First()) && a.Covers(b) }
 
 // Equal reports whether the sets hold the same ends.
 func (w Where) Equal(o Where) bool {

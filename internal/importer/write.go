@@ -36,8 +36,8 @@ type writer struct {
 func Write(d *Draft, device string) (Result, error) {
 	d.reportBuiltIns()
 	for _, t := range d.Tables {
-		t.settlePermits()
 		t.gatherSources()
+		t.settlePermits()
 	}
 	own := &zone{name: policy.FW, extent: On(Own, addrset.All)}
 	w := &writer{zones: d.layout(), groupNames: names{}, serviceNames: names{}}
