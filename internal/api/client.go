@@ -13,7 +13,6 @@ import (
 	"net/http"
 	"net/url"
 	"slices"
-	"strings"
 	"sync"
 	"time"
 
@@ -48,8 +47,6 @@ func (c Context) Client() (*Client, error) {
 
 // Keepalive has both ends notice a dead connection within half a minute, with no traffic of their own.
 var Keepalive = http.HTTP2Config{SendPingTimeout: 15 * time.Second, PingTimeout: 10 * time.Second}
-
-const dialTimeout = 3 * time.Second
 
 // Client talks to a server that may have several addresses. It is safe for concurrent use.
 type Client struct {
@@ -103,44 +100,6 @@ func (c *Client) Close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.pool.CloseIdleConnections()
-}
-
-// dialError says that none of the addresses answered.
-type dialError struct{ error }
-
-func (e dialError) Unwrap() error { return e.error }
-
-// Dial opens a new connection to the server.
-func (c *Client) Dial(ctx context.Context) (net.Conn, error) {
-	c.mu.Lock()
-	servers := c.servers
-	c.mu.Unlock()
-	var errs []error
-	for _, server := range servers {
-		conn, err := (&tls.Dialer{NetDialer: &net.Dialer{Timeout: dialTimeout}, Config: c.tls}).DialContext(ctx, "tcp", server)
-		if err == nil {
-			c.mu.Lock()
-			i := slices.Index(c.servers, server)
-			c.servers = slices.Concat(c.servers[i:], c.servers[:i])
-			c.mu.Unlock()
-			return conn, nil
-		}
-		errs = append(errs, err)
-	}
-	return nil, dialError{fmt.Errorf("cannot reach the server at %s: %w", strings.Join(servers, " or "), errors.Join(errs...))}
-}
-
-// Probe checks that a new connection reaches the server. A whole fleet does this at every rollout, so
-// it is as cheap as proof allows: it resumes a session if it can, and its key protects nothing.
-func Probe(ctx context.Context, server string, config *tls.Config) error {
-	config = config.Clone()
-	config.CurvePreferences = []tls.CurveID{tls.CurveP256}
-	conn, err := (&tls.Dialer{NetDialer: &net.Dialer{Timeout: dialTimeout, KeepAlive: -1}, Config: config}).DialContext(ctx, "tcp", server)
-	if err != nil {
-		return fmt.Errorf("cannot reach the server at %s: %w", server, err)
-	}
-	_ = conn.Close() // The handshake was the whole point.
-	return nil
 }
 
 // Nothing is the body of a request or an answer that has none.

@@ -136,8 +136,10 @@ func (a *agent) take(ctx context.Context, h api.Handout) error {
 	if err := json.Unmarshal(h.Program, &program); err != nil {
 		return err
 	}
-	if err := api.Probe(ctx, a.server, a.tls); err != nil {
-		return err
+	// A real agent tries twice, and takes the program anyway if going back does not help.
+	if api.Probe(ctx, a.server, a.tls) != nil {
+		a.tally.failedProbes.Add(1)
+		_ = api.Probe(ctx, a.server, a.tls)
 	}
 	a.tally.programs.Add(1)
 	return a.tell(ctx, func(r *api.Report) { r.Serial, r.Program = h.Serial, program.Hash })

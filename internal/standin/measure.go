@@ -36,6 +36,8 @@ type Result struct {
 	Reconnect Cost
 	// Generations and Programs are how many the rollout issued, and how many all the agents took.
 	Generations, Programs int
+	// FailedProbes counts the checks of contact that the server did not answer in time.
+	FailedProbes int
 	// ServerPeak is the most memory, in bytes, that either server process had resident.
 	ServerPeak int64
 }
@@ -43,7 +45,7 @@ type Result struct {
 // Cost is the time that a phase took, and the processor time of both sides in it.
 type Cost struct{ Wall, ServerCPU, AgentsCPU time.Duration }
 
-type tally struct{ online, programs atomic.Int64 }
+type tally struct{ online, programs, failedProbes atomic.Int64 }
 
 const (
 	port     = "7443"
@@ -106,6 +108,7 @@ func Measure(ctx context.Context, binary, dir string, agents int) (Result, error
 	if err == nil {
 		r.result.Reconnect, err = r.time(func() error { return errors.Join(r.serve(ctx), r.settle(ctx)) })
 	}
+	r.result.FailedProbes = int(r.tally.failedProbes.Load())
 	if r.kill(); err != nil {
 		log, _ := os.ReadFile(filepath.Join(dir, "server.log")) // It only adds to the error.
 		err = fmt.Errorf("%w, with %d agents online\n%s", err, r.tally.online.Load(), log[max(0, len(log)-2000):])
