@@ -102,6 +102,8 @@ type Change struct {
 	At      time.Time `json:"at"`
 	Added   int       `json:"added"`
 	Removed int       `json:"removed"`
+	// Ranges is the group's size afterwards. Changes from before that was recorded lack it.
+	Ranges *int `json:"ranges,omitempty"`
 }
 
 // Result is what a group would become.
@@ -132,7 +134,7 @@ func only[V any](byMember map[string]V, members []string) map[string]V {
 // take makes a result the group's members.
 func (g Group) take(r Result, now time.Time) Group {
 	if removed, added := g.Members.Diff(r.Members); !removed.IsZero() || !added.IsZero() {
-		g.Changes = append([]Change{{now, added.Len(), removed.Len()}}, g.Changes[:min(len(g.Changes), rememberedChanges-1)]...)
+		g.Changes = append([]Change{{now, added.Len(), removed.Len(), new(r.Members.Len())}}, g.Changes[:min(len(g.Changes), rememberedChanges-1)]...)
 	}
 	g.Members, g.Parts, g.Leases = r.Members, r.Parts, r.Leases
 	g.Refreshed, g.Checked, g.Next = now, now, now.Add(g.Spec.Period())

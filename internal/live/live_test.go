@@ -50,7 +50,7 @@ func TestChangesAreNewestFirstAndBounded(t *testing.T) {
 	for i := range 30 {
 		g = g.WithLists(one(blocks(1+i/2)), at(i))
 	}
-	if len(g.Changes) != rememberedChanges || g.Changes[0] != (Change{at(28), 1, 0}) {
+	if len(g.Changes) != rememberedChanges || !reflect.DeepEqual(g.Changes[0], Change{at(28), 1, 0, new(g.Members.Len())}) {
 		t.Errorf("changes are %v", g.Changes)
 	}
 }

@@ -28,6 +28,10 @@ var admitted = map[string]string{
 	"GET /healthz": everyone, "GET /readyz": everyone, "GET /metrics": readers,
 	"GET /openapi.json": readers, "GET /openapi.yaml": readers, "GET /openapi-3.0.json": readers, "GET /openapi-3.0.yaml": readers,
 
+	"GET /{$}": everyone, "GET /assets/{file...}": everyone, "POST /v1/session": readers, "GET /v1/session": readers, "DELETE /v1/session": readers,
+	"GET /v1/fleet": readers, "GET /v1/rollout": readers, "GET /v1/events": readers, "GET /v1/matrix": readers,
+	"GET /v1/matrix/cell": readers, "GET /v1/map": readers, "GET /v1/revisions/{number}": readers,
+
 	"GET /v1/status": readers, "GET /v1/progress": readers, "GET /v1/history": readers, "GET /v1/policy": readers,
 	"POST /v1/plan": readers, "POST /v1/explain": readers, "POST /v1/apply": appliers,
 	"GET /v1/groups": readers, "GET /v1/groups/{name}": readers, "POST /v1/groups/{name}/refresh": appliers, "POST /v1/groups/{name}/accept": appliers,
@@ -79,7 +83,7 @@ func TestEveryRouteAgainstEveryCredential(t *testing.T) {
 	for kind, secret := range secrets {
 		client := r.client(secret)
 		for pattern, kinds := range routes {
-			method, route, _ := strings.Cut(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(pattern, "nothing"), " ")
+			method, route, _ := strings.Cut(regexp.MustCompile(`\{.*?\}`).ReplaceAllString(strings.TrimSuffix(pattern, "{$}"), "nothing"), " ")
 			body := map[string]string{}
 			if route == api.JoinRoute {
 				body = map[string]string{"secret": secret, "credential": pki.NewSecret()}

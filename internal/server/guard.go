@@ -135,9 +135,13 @@ func (g *guard) identify(r *http.Request, need api.Role, source netip.Prefix) (c
 	if !strings.EqualFold(scheme, "Bearer") {
 		secret = ""
 	}
-	hash := pki.Hash(strings.TrimSpace(secret))
+	session := sessionOf(r)
+	hash := pki.Hash(cmp.Or(session, strings.TrimSpace(secret)))
 	if !g.willHear(hash, source) {
 		return c, refuse(http.StatusTooManyRequests, "too many requests from %s have had a wrong token; mend that, and try again in a moment", source)
+	}
+	if session != "" {
+		return g.admitSession(r, need, hash)
 	}
 	if need == api.JoinRole {
 		return c, nil

@@ -66,6 +66,7 @@ func (r *replica) issuing() *server {
 // routes returns those that a replica answers for itself.
 func (r *replica) routes() *router {
 	own := &router{guard: r.guard}
+	r.consoleRoutes(own)
 	own.HandleFunc("GET /metrics", promhttp.HandlerFor(r.metrics.registry, promhttp.HandlerOpts{}).ServeHTTP)
 	own.HandleFunc("GET /healthz", func(w http.ResponseWriter, _ *http.Request) {
 		answer(w, http.StatusOK, health{true, r.issuing() != nil})

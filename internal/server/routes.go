@@ -28,6 +28,7 @@ func (s *server) routes() *router {
 	s.deviceRoutes(a)
 	s.blockRoutes(a)
 	s.activityRoutes(a)
+	s.viewRoutes(a)
 	route(a, "POST /v1/plan", "Show what a policy would change", func(ctx context.Context, in *body[api.Proposal]) (api.Plan, error) {
 		return s.plan(ctx, in.Body)
 	})

@@ -23,33 +23,7 @@ func (s *server) status() api.Status {
 		status.Moves = append(status.Moves, analyze.DescribeMove(m.Move))
 	}
 	for _, name := range f.Names() {
-		d, heard := f.Devices[name], st.contacts[name]
-		device := api.DeviceStatus{
-			Name: name, Phase: st.phases[name], Online: d.Online, HeldFor: st.awaitedBy(name), Coarse: d.Coarse, Skipped: d.Skipped,
-			Error: st.failure(name), Warning: heard.report.Warning, LastSeen: heard.seen, Addresses: d.Addresses().Strings(),
-		}
-		device.Firewalls, device.Paused, device.Pause, device.Drift = heard.report.Survey.Firewalls, d.Paused, heard.report.Pause, heard.report.Drift
-		if d.Target != nil {
-			declared := st.revision.Policy.Match(name)
-			if device.Mode = api.ModeOf(declared); declared.IsTemplate() {
-				device.Template = declared.Name
-			}
-			for _, w := range policy.Sorted(declared.Workloads) {
-				if w.Degraded() {
-					device.Degraded = append(device.Degraded, w.Name)
-				}
-			}
-		}
-		if floor, ok := d.Floor(); ok {
-			device.Revision, device.Generation, device.Program = floor.Revision, floor.Generation, floor.Program.Hash()
-		}
-		if d.Current() {
-			device.Revision, device.Generation = f.Revision, f.Generation
-		}
-		if d.Online {
-			device.LastSeen = time.Now().UTC()
-		}
-		status.Devices = append(status.Devices, device)
+		status.Devices = append(status.Devices, st.deviceStatus(name))
 	}
 	for i, d := range status.Devices {
 		if more := len(d.HeldFor) - maxHeldFor; more > 0 {
@@ -63,6 +37,37 @@ func (s *server) status() api.Status {
 		}
 	}
 	return status
+}
+
+func (st *state) deviceStatus(name string) api.DeviceStatus {
+	f := st.fleet
+	d, heard := f.Devices[name], st.contacts[name]
+	device := api.DeviceStatus{
+		Name: name, Phase: st.phases[name], Online: d.Online, HeldFor: st.awaitedBy(name), Coarse: d.Coarse, Skipped: d.Skipped,
+		Error: st.failure(name), Warning: heard.report.Warning, LastSeen: heard.seen, Addresses: d.Addresses().Strings(),
+	}
+	device.Firewalls, device.Paused, device.Pause, device.Drift = heard.report.Survey.Firewalls, d.Paused, heard.report.Pause, heard.report.Drift
+	if d.Target != nil {
+		declared := st.revision.Policy.Match(name)
+		if device.Mode = api.ModeOf(declared); declared.IsTemplate() {
+			device.Template = declared.Name
+		}
+		for _, w := range policy.Sorted(declared.Workloads) {
+			if w.Degraded() {
+				device.Degraded = append(device.Degraded, w.Name)
+			}
+		}
+	}
+	if floor, ok := d.Floor(); ok {
+		device.Revision, device.Generation, device.Program = floor.Revision, floor.Generation, floor.Program.Hash()
+	}
+	if d.Current() {
+		device.Revision, device.Generation = f.Revision, f.Generation
+	}
+	if d.Online {
+		device.LastSeen = time.Now().UTC()
+	}
+	return device
 }
 
 // maxHeldFor keeps the status from growing with the square of the fleet.

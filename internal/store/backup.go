@@ -15,7 +15,7 @@ import (
 // A backup is a SQLite database, gzipped for the checksum. So it has the schema's version, an old one
 // is brought up to date by the ordinary migrations, and it can be restored into either kind of database.
 
-// backedUp lists every table but those about the replicas that happen to be running.
+// backedUp lists every table but those about the replicas that happen to be running and the browsers that are signed in.
 var backedUp = []string{"authority", "fleet", "revisions", "history", "programs", "devices", "live_groups", "credentials", "invitations", "documents"}
 
 // backupMark is in the gzip header of every backup.

@@ -153,7 +153,7 @@ func TestBackupCarriesEverythingBetweenKindsOfDatabase(t *testing.T) {
 
 func TestEveryTableIsBackedUpOrLeftOutOnPurpose(t *testing.T) {
 	must(0, fixture(t).each(t.Context(), `SELECT name, sql FROM sqlite_master WHERE type = 'table'`, func(table string, _ []byte) error {
-		if !slices.Contains(backedUp, table) && !slices.Contains([]string{"issuer", "replicas", "goose_db_version", "sqlite_sequence"}, table) {
+		if !slices.Contains(backedUp, table) && !slices.Contains([]string{"issuer", "replicas", "sessions", "goose_db_version", "sqlite_sequence"}, table) {
 			t.Errorf("%s is not backed up", table)
 		}
 		return nil
