@@ -8,6 +8,9 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
@@ -37,6 +40,9 @@ func (s *session) serve() *cobra.Command {
 			c.Sources.Confined, c.Sources.CacheDir, c.Log = true, filepath.Join(c.Dir, "downloads"), s.logger()
 			c.DB = cmp.Or(c.DB, os.Getenv("SLUICE_DB"))
 			c.Ready = func() { _, _ = daemon.SdNotify(false, daemon.SdNotifyReady) } // Only systemd listens.
+			ctx, stop := context.WithCancel(ctx)
+			defer stop()
+			go paceCollector(ctx)
 			return server.Run(ctx, c)
 		})
 	f := cmd.Flags()
@@ -51,6 +57,18 @@ func (s *session) serve() *cobra.Command {
 	f.StringVar(&c.Key, "tls-key", "", "the `file` with that certificate's key")
 	src.flags(cmd)
 	return cmd
+}
+
+// paceCollector leaves less room for garbage the more agents there are. Their connections last, and
+// by default the runtime would set as much memory aside again as they take.
+func paceCollector(ctx context.Context) {
+	const roomy, least = 8000, 20 // Goroutines, of which an agent has four; and per cent.
+	for last := 100; os.Getenv("GOGC") == "" && ctx.Err() == nil; time.Sleep(time.Second) {
+		if percent := max(least, min(100, 100*roomy/runtime.NumGoroutine())/10*10); percent != last {
+			last = percent
+			debug.SetGCPercent(percent)
+		}
+	}
 }
 
 func (s *session) backup() *cobra.Command {

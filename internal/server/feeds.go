@@ -3,6 +3,7 @@ package server
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"reflect"
@@ -19,12 +20,16 @@ import (
 	"sluice/internal/store"
 )
 
-// stream is the sending end of a feed.
-type stream[Message any] struct {
-	// open tells the agent that the feed is accepted.
-	open func() error
-	send func(Message) error
+// source is the server's end of a feed.
+type source[Message any] struct {
+	// next returns a message or, if there is none now, up to two channels of which one is closed when there may be.
+	next func() (m *Message, changed [2]<-chan struct{}, err error)
+	// close, if set, is called when the feed ends, or could not be opened.
+	close func()
 }
+
+// errSuperseded ends a feed whose agent has opened another, or has been replaced or retired.
+var errSuperseded = errors.New("superseded")
 
 // The limits on what a report can make the server keep, and work with at every change.
 const (
@@ -78,9 +83,9 @@ func (s *server) report(ctx context.Context, report api.Report) (api.Nothing, er
 
 // programFeed keeps a device online, and sends it each program that it is handed. If several were
 // handed while one was being sent, only the last follows.
-func (s *server) programFeed(ctx context.Context, hello api.Report, out stream[api.Handout]) error {
-	name, session := caller(ctx), s.sessions.Add(1)
-	defer func() {
+func (s *server) programFeed(ctx context.Context, hello api.Report) (feed source[api.Handout], err error) {
+	name, session, sent := caller(ctx), s.sessions.Add(1), hello.Serial
+	feed.close = func() {
 		// The request is over by now, but the fleet has to hear of that, unless the server is stopping.
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Minute)
 		defer cancel()
@@ -91,32 +96,23 @@ func (s *server) programFeed(ctx context.Context, hello api.Report, out stream[a
 				d.fleet.Disconnect(name)
 			}
 		})
-	}()
-	err := s.submitFor(ctx, func(d *draft) {
+	}
+	feed.next = func() (m *api.Handout, changed [2]<-chan struct{}, err error) {
+		changed[0] = s.bells.next(name)
+		st := s.current.Load()
+		if st.contacts[name].session != session {
+			return nil, changed, errSuperseded
+		}
+		if h, ok := st.fleet.Devices[name].Latest(); ok && h.Serial > sent {
+			sent, m = h.Serial, &api.Handout{Serial: h.Serial, Revision: h.Revision, Generation: h.Generation, Program: s.encoded.of(h.Program)}
+		}
+		return m, changed, nil
+	}
+	return feed, s.submitFor(ctx, func(d *draft) {
 		d.contacts[name], d.advance = contact{session: session, credential: credential(ctx).Hash}, true
 		d.hear(name, hello)
 		d.fleet.Connect(name, hello.Serial, hello.Program)
 	})
-	if err == nil {
-		err = out.open()
-	}
-	for sent := hello.Serial; err == nil; {
-		changed := s.bells.next(name)
-		st := s.current.Load()
-		if st.contacts[name].session != session {
-			return nil
-		}
-		if h, ok := st.fleet.Devices[name].Latest(); ok && h.Serial > sent {
-			sent, err = h.Serial, out.send(api.Handout{Serial: h.Serial, Revision: h.Revision, Generation: h.Generation, Program: s.encoded.of(h.Program)})
-			continue
-		}
-		select {
-		case <-changed:
-		case <-ctx.Done():
-			return nil
-		}
-	}
-	return err
 }
 
 // encodings spares the devices that share a program having it encoded for each of them.
@@ -142,42 +138,32 @@ func (e *encodings) of(p *program.Program) []byte {
 
 // setFeed sends a device the changes to the live groups that its programs name. Whatever changed
 // while it was sending goes out as one message.
-func (s *server) setFeed(ctx context.Context, holdings api.Holdings, out stream[api.SetUpdates]) error {
+func (s *server) setFeed(ctx context.Context, holdings api.Holdings) (feed source[api.SetUpdates], err error) {
 	name, session := caller(ctx), s.current.Load().contacts[caller(ctx)].session
-	feed := setFeed{sent: map[string]sentSet{}}
+	sets, blocks := setFeed{sent: map[string]sentSet{}}, blockFeed{server: s.serverAddrs()}
 	for group, checksum := range holdings.Checksums {
-		feed.sent[group] = sentSet{Version: resolve.Version{Checksum: checksum}}
+		sets.sent[group] = sentSet{Version: resolve.Version{Checksum: checksum}}
 	}
-	if slices.Contains(s.current.Load().ledger.Unheard, name) {
-		if err := s.submitFor(ctx, func(d *draft) { d.takeBack(name, holdings.Blocks) }); err != nil {
-			return err
-		}
+	if held := holdings.Blocks; slices.Contains(s.current.Load().ledger.Unheard, name) {
+		err = s.submitFor(ctx, func(d *draft) { d.takeBack(name, held) })
 	}
-	blocks := blockFeed{server: s.serverAddrs()}
-	err := out.open()
-	for err == nil {
-		changed := s.bells.next(name)
+	feed.next = func() (m *api.SetUpdates, changed [2]<-chan struct{}, err error) {
+		changed[0] = s.bells.next(name)
 		st, groups := s.current.Load(), s.groups.Groups()
 		if st.contacts[name].session != session || !stands(credential(ctx), st.fleet, st.contacts) {
-			return nil
+			return nil, changed, errSuperseded
 		}
 		// Blocks go first and alone, so that they do not wait for a large group.
 		if update := blocks.update(st, name); update != nil {
-			err = out.send(api.SetUpdates{Blocks: update})
-			continue
+			m = &api.SetUpdates{Blocks: update}
+		} else if updates := sets.updates(st, name, groups); updates != nil {
+			m = &api.SetUpdates{Groups: updates}
+		} else if sets.needed != nil {
+			changed[1] = groups.Superseded
 		}
-		if updates := feed.updates(st, name, groups); updates != nil {
-			err = out.send(api.SetUpdates{Groups: updates})
-			continue
-		}
-		select {
-		case <-changed:
-		case <-groups.Superseded:
-		case <-ctx.Done():
-			return nil
-		}
+		return m, changed, nil
 	}
-	return err
+	return feed, err
 }
 
 type setFeed struct {

@@ -9,6 +9,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"slices"
 
 	"sluice/internal/api"
 	"sluice/internal/policy"
@@ -91,37 +92,53 @@ func exchange[In, Out any](handle func(context.Context, In) (Out, error)) http.H
 
 // writeLine writes a handout's program as it is. The encoder would check and copy all of it again for each device.
 func writeLine(w io.Writer, message any) error {
-	h, ok := message.(api.Handout)
+	h, ok := message.(*api.Handout)
 	if !ok {
 		return json.NewEncoder(w).Encode(message)
 	}
-	program := h.Program
-	h.Program = nil
-	line, err := json.Marshal(h)
+	outline := *h
+	outline.Program = nil
+	line, err := json.Marshal(outline)
 	before, after, _ := bytes.Cut(line, []byte(`"program":null`))
 	if err == nil {
-		_, err = (&net.Buffers{before, []byte(`"program":`), program, after, {'\n'}}).WriteTo(w)
+		_, err = (&net.Buffers{slices.Concat(before, []byte(`"program":`)), h.Program, append(after, '\n')}).WriteTo(w)
 	}
 	return err
 }
 
-// feed serves a stream of JSON lines.
-func feed[In, Message any](serve func(context.Context, In, stream[Message]) error) http.HandlerFunc {
-	return func(w http.ResponseWriter, r *http.Request) {
-		control, opened := http.NewResponseController(w), false
+// feed serves a stream of JSON lines. A fleet's feeds spend their lives waiting here, so the work is
+// kept in functions that have returned by then, and the stacks can shrink.
+func feed[In, Message any](open func(context.Context, In) (source[Message], error)) http.HandlerFunc {
+	begin := func(w http.ResponseWriter, r *http.Request) (from source[Message], err error) {
 		in, err := read[In](r)
 		if err == nil {
-			err = serve(r.Context(), in, stream[Message]{
-				open: func() error {
-					opened = true
-					w.Header().Set("Content-Type", "application/jsonl")
-					return control.Flush()
-				},
-				send: func(m Message) error { return errors.Join(writeLine(w, m), control.Flush()) },
-			})
+			from, err = open(r.Context(), in)
 		}
-		if err != nil && !opened {
+		if err != nil {
 			fail(w, refusalIn(r.Context(), err))
+			return from, err
+		}
+		w.Header().Set("Content-Type", "application/jsonl")
+		return from, http.NewResponseController(w).Flush()
+	}
+	return func(w http.ResponseWriter, r *http.Request) {
+		from, err := begin(w, r)
+		if from.close != nil {
+			defer from.close()
+		}
+		for err == nil {
+			var m *Message
+			var changed [2]<-chan struct{}
+			if m, changed, err = from.next(); m != nil {
+				err = errors.Join(writeLine(w, m), http.NewResponseController(w).Flush())
+			} else if err == nil {
+				select {
+				case <-changed[0]:
+				case <-changed[1]:
+				case <-r.Context().Done():
+					return
+				}
+			}
 		}
 	}
 }
