@@ -153,15 +153,22 @@ func (c *comparer) mergePhrases(s *shift, seen map[phrase]*sighting) (changes []
 			changes[i].Source, changes[i].stray = append(changes[i].Source, source), changes[i].stray && r.stray
 			continue
 		}
-		h, facts := c.Example(c.Real(c.And(r.first.flows, c.Between(r.first.src, r.first.dst))))
 		index[p] = len(changes)
 		changes = append(changes, Change{
 			Source: []string{source}, Dest: r.dests, Service: p.service, Before: outcomeWords(s.before, s.after), After: outcomeWords(s.after, s.before),
-			Pos: p.pos, Cause: p.cause, Given: strings.TrimSpace(factWords(facts)), stray: r.stray,
-			Example: packet.Flow{Header: h, In: r.first.cell.Src.Interface(h.Src), Out: r.first.cell.Dst.Interface(h.Dst)},
+			Pos: p.pos, Cause: p.cause, stray: r.stray, seen: r.first,
 		})
 	}
 	return changes
+}
+
+// illustrate gives a change its example. That is left until the many that read the same have been merged.
+func (c *comparer) illustrate(change *Change) {
+	if at := change.seen; at != nil {
+		h, facts := c.Example(c.Real(c.And(at.flows, c.Between(at.src, at.dst))))
+		change.Example = packet.Flow{Header: h, In: at.cell.Src.Interface(h.Src), Out: at.cell.Dst.Interface(h.Dst)}
+		change.Given, change.seen = strings.TrimSpace(factWords(facts)), nil
+	}
 }
 
 func outcomeWords(a, other packet.Action) string {

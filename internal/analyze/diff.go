@@ -2,10 +2,10 @@ package analyze
 
 import (
 	"cmp"
-	"fmt"
 	"maps"
 	"reflect"
 	"slices"
+	"strings"
 
 	"sluice/internal/compile"
 	"sluice/internal/flowset"
@@ -66,6 +66,9 @@ type Change struct {
 
 	// stray says that all the flows have a stray end: see endWords.
 	stray bool
+	// seen is where the example is to come from, and sweeper the rule that the change stands for, if it is told in its terms.
+	seen    *sighting
+	sweeper *program.Rule
 }
 
 // Compare returns the difference between two revisions. A nil before is a fleet with no policy yet.
@@ -101,20 +104,27 @@ func Compare(before, after *Revision) Diff {
 	var opened, closed, translated changeList
 	err := reach.Compute(func(s *reach.Space) {
 		c := newComparer(s, withNamesOf(after, before), after)
+		sweeps := c.sweeps(diff.Changed)
 		for _, name := range diff.Changed {
 			d, was, now := after.Policy.Devices[name], c.before.Devices[name], after.Devices[name]
 			found := map[*changeList][]Change{}
 			for _, stage := range program.Stages {
 				for _, shift := range c.shifts(was, now, stage, flowset.All) {
 					into := &translated
-					if stage == program.Filter {
-						into = map[bool]*changeList{true: &closed, false: &opened}[shift.after.Refuses()]
+					if stage == program.Filter && shift.after.Refuses() {
+						into = &closed
+					} else if stage == program.Filter {
+						into = &opened
 					}
-					found[into] = append(found[into], c.describe(shift, d)...)
+					if sweeps[shift.sweeper()] {
+						found[into] = c.describeSweep(found[into], shift)
+					} else {
+						found[into] = append(found[into], c.describe(shift, d)...)
+					}
 				}
 			}
 			for into, changes := range found {
-				into.add(name, withoutStrays(changes))
+				into.add(c, name, withoutStrays(changes))
 			}
 		}
 	})
@@ -173,7 +183,7 @@ func (r *Revision) Held(programs map[string]*program.Program) []Change {
 		for _, name := range slices.Sorted(maps.Keys(programs)) {
 			d := r.Policy.Match(name)
 			now := r.Devices[d.Name]
-			held.add(name, heldOpenings(d, now.Program, programs[name]))
+			held.add(c, name, heldOpenings(d, now.Program, programs[name]))
 			for _, g := range programs[name].Gates {
 				key := g.Stage.String() + g.Was.Hash() + now.Zones.Hash()
 				if earlier[key] == nil {
@@ -182,7 +192,7 @@ func (r *Revision) Held(programs map[string]*program.Program) []Change {
 				}
 				for _, shift := range c.shifts(earlier[key], now, g.Stage, s.Boxes(g.Guard...)) {
 					if reach.Outcome(shift.after) == g.Outcome {
-						held.add(name, c.describe(shift, d))
+						held.add(c, name, c.describe(shift, d))
 					}
 				}
 			}
@@ -216,14 +226,16 @@ type changeList struct {
 	byText map[string]*Change
 }
 
-func (l *changeList) add(device string, changes []Change) {
+func (l *changeList) add(words *comparer, device string, changes []Change) {
 	if l.byText == nil {
 		l.byText = map[string]*Change{}
 	}
 	for _, c := range changes {
-		text := fmt.Sprint(c.Source, c.Dest, c.Service, c.Before, c.After, c.Cause)
+		text := "[" + strings.Join(c.Source, " ") + "] [" + strings.Join(c.Dest, " ") + "]" + c.Service + c.Before + c.After + c.Cause
 		if l.byText[text] == nil {
-			l.byText[text] = &c
+			first := c
+			words.illustrate(&first)
+			l.byText[text] = &first
 		}
 		if merged := l.byText[text]; len(merged.Devices) == 0 || merged.Devices[len(merged.Devices)-1] != device {
 			merged.Devices = append(merged.Devices, device)

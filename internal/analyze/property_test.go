@@ -195,3 +195,55 @@ func TestPolicyTestsAgreeWithTheEvaluator(t *testing.T) {
 		t.Errorf("too few tests passed: %v", passed)
 	}
 }
+
+func TestARuleThatOverrulesManyIsOneChange(t *testing.T) {
+	head, rules := "zones: {net: {default: true}, srv: {subnets: 10.4.0.0/24}}\ngroups: {bad: {type: asn, members: 64500}}\n"+
+		"devices: {edge: {class: firewall, bindings: {net: eth0, srv: eth1}}}\nrules:\n", ""
+	for port := range 200 {
+		rules += fmt.Sprintf("  - {action: accept, source: net, dest: 'srv:10.4.0.%d', service: tcp/%d}\n", port, 1000+port)
+	}
+	open, blocked := load(t, head+rules), load(t, head+"  - {action: drop, source: 'net:+bad', dest: all}\n"+rules)
+	for _, changes := range [][]analyze.Change{analyze.Compare(open, blocked).Closed, analyze.Compare(blocked, open).Opened} {
+		if len(changes) != 1 || changes[0].Line != 5 || fmt.Sprint(changes[0].Source, changes[0].Service) != "[net:+bad]any service, as far as other entries permit it" {
+			t.Fatalf("the changes are %+v", changes)
+		}
+		example, members := changes[0].Example, program.Members{"bad": addrset.OfAddrs(changes[0].Example.Src)}
+		if evaluator(open, "edge", members).Filter(example).Action.Refuses() || !evaluator(blocked, "edge", members).Filter(example).Action.Refuses() {
+			t.Errorf("%v is no example", example)
+		}
+	}
+}
+
+// Long lists are screened before any diagram is built, which the short ones of random policies never are.
+func TestLongListsGiveTheSameChangesAndWarnings(t *testing.T) {
+	r := policytest.Seed(1)
+	rule := func() string {
+		first := 1 + r.IntN(60)
+		return fmt.Sprintf("  - {action: %s, source: net, dest: 'srv:10.4.0.%d-10.4.0.%d', service: tcp/%d}\n", policytest.Pick(r, "accept", "drop"), first, first+r.IntN(3), 1+r.IntN(4))
+	}
+	head, rules := "zones: {net: {default: true}, srv: {subnets: 10.4.0.0/24}}\ndevices: {edge: {class: firewall, bindings: {net: eth0, srv: eth1}}}\nrules:\n", make([]string, 150)
+	for i := range rules {
+		rules[i] = rule()
+	}
+	verdicts := func(revision *analyze.Revision) (accepted []bool) {
+		e := evaluator(revision, "edge", nil)
+		for n := range 64 * 4 {
+			h := packet.Header{Proto: packet.TCP, Src: netip.MustParseAddr("192.0.2.1"), Dst: netip.AddrFrom4([4]byte{10, 4, 0, byte(n / 4)}), DstPort: uint16(1 + n%4)}
+			accepted = append(accepted, !e.Filter(packet.Flow{Header: h, In: "eth0", Out: "eth1"}).Action.Refuses())
+		}
+		return accepted
+	}
+	before := load(t, head+strings.Join(rules, ""))
+	was, warnings := verdicts(before), before.Warnings()
+	for i, text := range rules {
+		after := load(t, head+strings.Join(slices.Delete(slices.Clone(rules), i, i+1), ""))
+		diff, same := analyze.Compare(before, after), slices.Equal(was, verdicts(after))
+		warned := slices.ContainsFunc(warnings, func(w policy.Problem) bool { return w.Line == i+4 })
+		if same != (len(diff.Opened)+len(diff.Closed) == 0) || warned && !same {
+			t.Fatalf("without %s the verdicts are the same: %t; warned: %t; the diff is %+v", text, same, warned, diff)
+		}
+	}
+	if len(warnings) < 20 {
+		t.Errorf("only %d warnings", len(warnings))
+	}
+}

@@ -22,7 +22,7 @@ const (
 
 // shift is a set of flows that one entry decided and another now decides otherwise, in some cells.
 type shift struct {
-	shiftKey
+	*shiftKey
 	cells []reach.Cell
 	// described caches the words, for devices that declare no addresses.
 	described []Change
@@ -49,6 +49,8 @@ type comparer struct {
 	*reach.Space
 	before, after *Revision
 	found         map[comparison][]*shift
+	cuts          map[listChange][]*shiftKey
+	keys          map[shiftKey]*shiftKey
 	services      []*policy.Service
 	// serviceTexts holds the words for each set of services that has come up.
 	serviceTexts map[flowset.Set]string
@@ -70,7 +72,10 @@ func newComparer(s *reach.Space, before, after *Revision) *comparer {
 	groups := slices.DeleteFunc(slices.Concat(policy.Sorted(after.Policy.Groups), policy.Sorted(before.Policy.Groups)), func(g *policy.Group) bool {
 		return g.Live() || membersEdited(before.Policy.Groups[g.Name], after.Policy.Groups[g.Name])
 	})
-	return &comparer{Space: s, before: before, after: after, found: map[comparison][]*shift{}, services: services, serviceTexts: map[flowset.Set]string{}, slabbed: map[flowset.Set][]slab{}, groups: groups}
+	return &comparer{
+		Space: s, before: before, after: after, services: services, groups: groups, found: map[comparison][]*shift{},
+		cuts: map[listChange][]*shiftKey{}, keys: map[shiftKey]*shiftKey{}, serviceTexts: map[flowset.Set]string{}, slabbed: map[flowset.Set][]slab{},
+	}
 }
 
 func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope flowset.Set) []*shift {
@@ -80,31 +85,56 @@ func (c *comparer) shifts(was, now *compile.Compiled, stage program.Stage, scope
 		return shifts
 	}
 	oldT, newT := was.Program.Tables[stage], now.Program.Tables[stage]
-	byKey := map[shiftKey]*shift{}
+	byKey := map[*shiftKey]*shift{}
 	for cell := range c.ChangedCells(scope, oldT, newT, zonesAt(was, stage), zonesAt(now, stage)) {
 		oldList, newList := cell.List(oldTable), cell.List(newTable)
-		changed := c.changed(cell, oldList, newList, scope, stage, now)
-		for after, decided := range c.firstMatches(newList, changed) {
-			for before, flows := range c.firstMatches(oldList, decided) {
-				k := shiftKey{stage: stage, before: before.Action, after: after.Action, flows: flows, allowance: min(before.Case, after.Case) == reach.AllowedStep}
-				if before.Case >= 0 {
-					k.wasRule, k.was = entryAt(was, stage, oldList.Cases[before.Case])
-					k.wasKept = c.HasRule(newT, k.wasRule)
-				}
-				if after.Case >= 0 {
-					k.nowRule, k.now = entryAt(now, stage, newList.Cases[after.Case])
-					k.nowKept = c.HasRule(oldT, k.nowRule)
-				}
-				if byKey[k] == nil {
-					byKey[k] = &shift{shiftKey: k}
-					shifts = append(shifts, byKey[k])
-				}
-				byKey[k].cells = append(byKey[k].cells, cell)
+		for _, k := range c.keysOf(key, oldList, newList, c.changed(cell, oldList, newList, scope, stage, now)) {
+			if byKey[k] == nil {
+				byKey[k] = &shift{shiftKey: k}
+				shifts = append(shifts, byKey[k])
 			}
+			byKey[k].cells = append(byKey[k].cells, cell)
 		}
 	}
 	c.found[key] = shifts
 	return shifts
+}
+
+type listChange struct {
+	was, now reach.List
+	stage    program.Stage
+	changed  flowset.Set
+}
+
+// keysOf cuts the changed flows of two lists by the entries that decide them. Equal keys are the same pointer.
+func (c *comparer) keysOf(in comparison, oldList, newList reach.List, changed flowset.Set) []*shiftKey {
+	if changed == flowset.Empty {
+		return nil
+	}
+	change := listChange{oldList, newList, in.stage, changed}
+	keys, ok := c.cuts[change]
+	if ok {
+		return keys
+	}
+	for after, decided := range c.firstMatches(newList, changed) {
+		for before, flows := range c.firstMatches(oldList, decided) {
+			k := shiftKey{stage: in.stage, before: before.Action, after: after.Action, flows: flows, allowance: min(before.Case, after.Case) == reach.AllowedStep}
+			if before.Case >= 0 {
+				k.wasRule, k.was = entryAt(in.was, in.stage, oldList.Cases[before.Case])
+				k.wasKept = c.HasRule(in.now.Program.Tables[in.stage], k.wasRule)
+			}
+			if after.Case >= 0 {
+				k.nowRule, k.now = entryAt(in.now, in.stage, newList.Cases[after.Case])
+				k.nowKept = c.HasRule(in.was.Program.Tables[in.stage], k.nowRule)
+			}
+			if c.keys[k] == nil {
+				c.keys[k] = &k
+			}
+			keys = append(keys, c.keys[k])
+		}
+	}
+	c.cuts[change] = keys
+	return keys
 }
 
 // changed returns the flows whose outcome differs between a cell's two lists.

@@ -4,12 +4,14 @@ import (
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
+	"strconv"
 	"strings"
 
 	"sluice/internal/addrset"
+	"sluice/internal/packet"
 )
 
-// Stored programs are known by hashes of JSON. A plan hashes every table of a fleet, so the two large
+// Stored programs are known by hashes of JSON. A plan hashes every table of a fleet, so the large
 // parts are written here by hand, to the very bytes that Digest would take.
 
 func digestOf(text []byte) string {
@@ -42,14 +44,18 @@ func appendClass(text []byte, c Class) []byte {
 	if text = append(text, '{'); c.Zones != nil {
 		text = append(appendList(append(text, `"zones":`...), c.Zones, appendString), ',')
 	}
+	return append(appendAddrs(text, c.Addrs), '}')
+}
+
+func appendAddrs(text []byte, addrs addrset.Set) []byte {
 	text = append(text, `"addrs":"`...)
-	for i, r := range c.Addrs.Ranges() {
+	for i, r := range addrs.Ranges() {
 		if i > 0 {
 			text = append(text, ' ')
 		}
 		text = addrset.AppendFormat(text, r)
 	}
-	return append(text, `"}`...)
+	return append(text, '"')
 }
 
 func appendLink(text []byte, l Link) []byte {
@@ -85,4 +91,46 @@ func digestParts(parts []string, rules []*Rule) string {
 		text = append(append(append(text, `,"`...), r.ID...), '"')
 	}
 	return digestOf(append(text, ']'))
+}
+
+func appendRange(text []byte, r packet.Range) []byte {
+	text = strconv.AppendUint(append(text, `{"first":`...), uint64(r.First), 10)
+	return append(strconv.AppendUint(append(text, `,"last":`...), uint64(r.Last), 10), '}')
+}
+
+func appendTerm(text []byte, t Term) []byte {
+	if text = appendString(append(text, `{"zone":`...), t.Zone); t.Static != "" {
+		text = appendString(append(text, `,"static":`...), t.Static)
+	}
+	if t.Live != "" {
+		text = appendString(append(text, `,"live":`...), t.Live)
+	}
+	if !t.Addrs.IsZero() {
+		text = appendAddrs(append(text, ','), t.Addrs)
+	}
+	return append(text, '}')
+}
+
+// digest is Digest of the rule without its ID. What few rules have is left to the library.
+func (r *Rule) digest() string {
+	usual := func(e End) bool { return e.Any != nil && e.Not == nil && e.Via == nil }
+	if !usual(r.Source) || !usual(r.Dest) || r.Traffic.Family != 0 || r.Traffic.SrcPorts != nil || r.Action != (packet.Action{Verb: r.Action.Verb}) || r.Limit != nil {
+		unsealed := *r
+		unsealed.ID = ""
+		return Digest(unsealed)
+	}
+	text := appendList(append(make([]byte, 0, 384), `{"id":"","source":{"any":`...), r.Source.Any, appendTerm)
+	text = append(appendList(append(text, `},"dest":{"any":`...), r.Dest.Any, appendTerm), '}')
+	if r.Traffic.Services != nil {
+		text = append(appendList(append(text, `,"traffic":{"services":`...), r.Traffic.Services, func(text []byte, s packet.Service) []byte {
+			return append(appendRange(append(appendString(append(text, `{"protocol":`...), s.Proto.String()), `,"ports":`...), s.Ports), '}')
+		}), '}')
+	}
+	if text = append(appendString(append(text, `,"action":{"verb":`...), string(r.Action.Verb)), '}'); r.Log {
+		text = append(text, `,"log":true`...)
+	}
+	if r.Comment != "" {
+		text = appendString(append(text, `,"comment":`...), r.Comment)
+	}
+	return digestOf(append(text, '}'))
 }

@@ -8,7 +8,7 @@ import (
 	"sluice/internal/program"
 )
 
-func TestAClassifiersDigestIsThatOfItsJSON(t *testing.T) {
+func TestDigestsAreThoseOfTheJSON(t *testing.T) {
 	classifiers := []program.Classifier{{}, {Own: []program.Class{}}, {Links: []program.Link{{Pattern: "<\"é\n", Classes: []program.Class{{Zones: []string{}}}}}}}
 	for seed := range 30 {
 		r, err := analyze.Load(policytest.NewDraft(policytest.Seed(seed), 2, 8).Files(), nil)
@@ -18,6 +18,12 @@ func TestAClassifiersDigestIsThatOfItsJSON(t *testing.T) {
 		for _, c := range r.Devices {
 			for _, table := range c.Program.Tables {
 				classifiers = append(classifiers, table.Source, table.Dest)
+				for _, rule := range table.Rules {
+					unsealed := *rule
+					if unsealed.ID = ""; rule.ID != program.Digest(unsealed)[:16] {
+						t.Fatalf("they differ for %+v", unsealed)
+					}
+				}
 			}
 		}
 	}

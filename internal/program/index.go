@@ -126,7 +126,10 @@ func (s side) rules(t *Table, c Class) ruleSet {
 }
 
 // Cases returns the rules between two classes in order, up to the first that is unconditional.
-func (ix *Index) Cases(src, dst Class) (cases []Case) {
+func (ix *Index) Cases(src, dst Class) []Case { return ix.AppendCases(nil, src, dst) }
+
+// AppendCases is Cases, into a buffer.
+func (ix *Index) AppendCases(cases []Case, src, dst Class) []Case {
 	from, to := ix.src.rules(ix.Table, src), ix.dst.rules(ix.Table, dst)
 	for w := range from {
 		for word := from[w] & to[w]; word != 0; word &= word - 1 {

@@ -166,8 +166,7 @@ type Rule struct {
 
 // Seal returns the finished rule.
 func (r Rule) Seal() *Rule {
-	r.ID = ""
-	r.ID = Digest(r)[:16]
+	r.ID = r.digest()[:16]
 	return &r
 }
 
@@ -269,5 +268,5 @@ func (t *Table) digest() {
 
 // complete reports whether a decoded table has all its parts, and rules that match their IDs.
 func (t *Table) complete() bool {
-	return t != nil && !slices.ContainsFunc(t.Rules, func(r *Rule) bool { return r == nil || r.Seal().ID != r.ID })
+	return t != nil && !slices.ContainsFunc(t.Rules, func(r *Rule) bool { return r == nil || r.digest()[:16] != r.ID })
 }

@@ -38,21 +38,47 @@ func (s *Space) gathered(g *gathering) Flows {
 	return Flows{s.Or(g.forwarded...), s.Or(g.inbound...), s.Or(g.outbound...)}
 }
 
+type listChange struct {
+	before, after List
+	scope         flowset.Set
+}
+
+type gain struct {
+	outcome packet.Action
+	flows   flowset.Set
+}
+
 // Gains yields, for each outcome but refusal, the flows of a scope that one list gives it and an earlier did not.
 func (s *Space) Gains(before, after List, scope flowset.Set, yield func(outcome packet.Action, gained flowset.Set)) {
-	if scope = s.And(scope, s.Differ(before, after)); scope == flowset.Empty {
+	if before.allowed == after.allowed && before.Default == after.Default && slices.Equal(before.IDs, after.IDs) {
 		return
 	}
+	key := listChange{before, after, scope}
+	gains, ok := s.listGains[key]
+	if !ok {
+		gains = s.findGains(before, after, s.And(scope, s.Differ(before, after)))
+		s.listGains[key] = gains
+	}
+	for _, g := range gains {
+		yield(g.outcome, g.flows)
+	}
+}
+
+func (s *Space) findGains(before, after List, scope flowset.Set) (gains []gain) {
+	if scope == flowset.Empty {
+		return nil
+	}
 	was, now := s.Steps(before, scope), s.Steps(after, scope)
-	seen := map[packet.Action]bool{packet.Deny: true}
+	seen := []packet.Action{packet.Deny}
 	for _, step := range now {
-		if outcome := Outcome(step.Action); !seen[outcome] {
-			seen[outcome] = true
+		if outcome := Outcome(step.Action); !slices.Contains(seen, outcome) {
+			seen = append(seen, outcome)
 			if gained := s.Minus(s.Given(now, outcome), s.Given(was, outcome)); gained != flowset.Empty {
-				yield(outcome, gained)
+				gains = append(gains, gain{outcome, gained})
 			}
 		}
 	}
+	return gains
 }
 
 type gainKey struct {

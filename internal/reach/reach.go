@@ -5,6 +5,7 @@
 package reach
 
 import (
+	"encoding/binary"
 	"maps"
 	"slices"
 
@@ -27,9 +28,11 @@ type Space struct {
 	ruleKeys map[string]int32
 	caseIDs  map[caseKey]int32
 	// matches holds each case's diagram by its id, or unbuilt.
-	matches []flowset.Set
-	unreal  flowset.Set
-	gains   map[gainKey]map[packet.Action]Flows
+	matches   []flowset.Set
+	found     []program.Case
+	listGains map[listChange][]gain
+	unreal    flowset.Set
+	gains     map[gainKey]map[packet.Action]Flows
 
 	classNames  map[string]int32
 	classLists  map[*program.Class]int32
@@ -48,7 +51,7 @@ const unbuilt flowset.Set = -1
 func NewSpace(budget int) *Space {
 	return &Space{
 		Space: flowset.NewSpace(budget), views: map[viewKey]*view{}, byTable: map[*program.Table]*view{}, edits: map[[2]*view]*edit{},
-		ruleKeys: map[string]int32{}, caseIDs: map[caseKey]int32{}, gains: map[gainKey]map[packet.Action]Flows{},
+		ruleKeys: map[string]int32{}, caseIDs: map[caseKey]int32{}, listGains: map[listChange][]gain{}, gains: map[gainKey]map[packet.Action]Flows{},
 		classNames: map[string]int32{}, classLists: map[*program.Class]int32{}, spans: map[*program.Class][]span{}, cuts: map[string]cut{},
 		projections: map[projection]addrset.Set{}, selections: map[selection][]*End{}, checksums: map[*addrset.Range]string{}, static: map[staticKey]flowset.Set{},
 	}
@@ -64,10 +67,12 @@ func Compute(f func(*Space)) error {
 type view struct {
 	*program.Index
 	// keys are equal for rules that match the same flows and do the same, in any table.
-	keys  []int32
-	sums  map[string]string
-	lists map[[2]className]cases
-	ids   map[string]bool
+	keys []int32
+	sums map[string]string
+	// lists are by their classes, and distinct by their content. Most pairs of classes have the same few cases.
+	lists    map[[2]className]*cases
+	distinct map[string]*cases
+	ids      map[string]bool
 }
 
 type viewKey struct {
@@ -106,7 +111,7 @@ func (s *Space) view(t *program.Table) *view {
 	}
 	v := s.views[key]
 	if v == nil {
-		v = &view{program.NewIndex(t), make([]int32, len(t.Rules)), sums, map[[2]className]cases{}, nil}
+		v = &view{program.NewIndex(t), make([]int32, len(t.Rules)), sums, map[[2]className]*cases{}, map[string]*cases{}, nil}
 		for i, r := range t.Rules {
 			text := r.ID
 			if len(sums) > 0 {
@@ -143,11 +148,13 @@ func (s *Space) checksum(members addrset.Set) string {
 	return s.checksums[first]
 }
 
-// List is the first-match list of one cell of one table.
+var noCases = new(cases)
+
+// List is the first-match list of one cell of one table. Lists that are equal by == decide alike.
 type List struct {
 	// allowed is accepted ahead of the cases.
 	allowed flowset.Set
-	cases
+	*cases
 	// Default is the action for flows that no case matches.
 	Default packet.Action
 	view    *view
@@ -159,7 +166,7 @@ func (s *Space) List(t *program.Table, in string, src *program.Class, out string
 }
 
 func (s *Space) list(t *program.Table, v *view, in, out string, classes [2]*program.Class, names [2]className) List {
-	l := List{Default: t.Default, view: v}
+	l := List{Default: t.Default, view: v, cases: noCases}
 	if t.Allow != nil {
 		l.allowed = s.Boxes(t.Allowed(in, out)...)
 	}
@@ -172,19 +179,32 @@ func (s *Space) list(t *program.Table, v *view, in, out string, classes [2]*prog
 		l.Default = t.Forwarded
 		return l
 	}
-	var known bool
-	if l.cases, known = v.lists[names]; known || classes[0] == nil || classes[1] == nil {
-		return l
-	}
-	l.Cases = v.Cases(*classes[0], *classes[1])
-	l.IDs = make([]int32, len(l.Cases))
-	for i, c := range l.Cases {
-		if l.IDs[i] = intern(s.caseIDs, caseKey{v.keys[c.Index], c.NarrowingKey()}); int(l.IDs[i]) == len(s.matches) {
-			s.matches = append(s.matches, unbuilt)
+	if classes[0] != nil && classes[1] != nil {
+		if l.cases = v.lists[names]; l.cases == nil {
+			l.cases = s.between(v, classes[0], classes[1])
+			v.lists[names] = l.cases
 		}
 	}
-	v.lists[names] = l.cases
 	return l
+}
+
+func (s *Space) between(v *view, src, dst *program.Class) *cases {
+	s.found = v.AppendCases(s.found[:0], *src, *dst)
+	key := make([]byte, 0, 64)
+	for _, c := range s.found {
+		key = append(append(binary.LittleEndian.AppendUint32(key, uint32(c.Index)), c.NarrowingKey()...), 0)
+	}
+	list := v.distinct[string(key)]
+	if list == nil {
+		list = &cases{slices.Clone(s.found), make([]int32, len(s.found))}
+		for i, c := range list.Cases {
+			if list.IDs[i] = intern(s.caseIDs, caseKey{v.keys[c.Index], c.NarrowingKey()}); int(list.IDs[i]) == len(s.matches) {
+				s.matches = append(s.matches, unbuilt)
+			}
+		}
+		v.distinct[string(key)] = list
+	}
+	return list
 }
 
 // Match returns the flows that a list's case matches, whatever comes before it.
@@ -253,7 +273,11 @@ func (s *Space) Steps(l List, scope flowset.Set) (steps []Step) {
 			return steps
 		}
 	}
+	misses := s.screen(l, scope)
 	for i, c := range l.Cases {
+		if misses(c) {
+			continue
+		}
 		if match := s.And(s.Match(l, i), scope); match != flowset.Empty {
 			if steps = append(steps, Step{i, c.Action, match}); match == scope {
 				return steps
@@ -261,6 +285,31 @@ func (s *Space) Steps(l List, scope flowset.Set) (steps []Step) {
 		}
 	}
 	return append(steps, Step{DefaultStep, l.Default, scope})
+}
+
+// screen returns a test for cases that surely miss a scope, so that a long list needs few of its diagrams.
+func (s *Space) screen(l List, scope flowset.Set) func(program.Case) bool {
+	const short = 16
+	if len(l.Cases) <= short || scope == flowset.All {
+		return func(program.Case) bool { return false }
+	}
+	var ports packet.Ranges
+	pieces, _ := s.Pieces(s.Only(scope, flowset.DstPort), len(packet.Families))
+	for _, p := range pieces {
+		if ports = append(ports, p.DstPorts...); p.DstPorts == nil {
+			ports = append(ports, packet.AnyPort)
+		}
+	}
+	asked := func(service packet.Service) bool {
+		return slices.ContainsFunc(ports, func(r packet.Range) bool { return r.First <= service.Ports.Last && service.Ports.First <= r.Last })
+	}
+	misses := func(n program.Narrowing, addrs addrset.Set) bool {
+		return n.Any != nil && !slices.ContainsFunc(n.Any, func(t program.Term) bool { return t.Addrs.IsZero() || t.Addrs.Overlaps(addrs) })
+	}
+	from, to := s.addresses(scope, flowset.Src), s.addresses(scope, flowset.Dst)
+	return func(c program.Case) bool {
+		return misses(c.Dst, to) || misses(c.Src, from) || c.Traffic.Services != nil && !slices.ContainsFunc(c.Traffic.Services, asked)
+	}
 }
 
 // Given returns the flows to which the steps give an outcome.
