@@ -153,7 +153,7 @@ func (r row) with(column, value string) row {
 func (l *ruleLine) rule(r row, from call) error {
 	t := parseTarget(r.columns["action"])
 	if l.budget -= 10; l.fatal != nil {
-		return nil // The import has ended.
+		return l.fatal
 	}
 	if r.columns["helper"] != "" && t.name != "HELPER" {
 		l.missHelper(l.Pos, r.columns["helper"])

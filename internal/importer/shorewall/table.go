@@ -1,6 +1,7 @@
 package shorewall
 
 import (
+	"fmt"
 	"slices"
 
 	"sluice/internal/addrset"
@@ -11,6 +12,11 @@ import (
 // table puts together what the configuration does.
 func (c *config) table() *importer.Table {
 	t := &importer.Table{Family: c.family, NAT: slices.Concat(c.forwards(), c.early, c.static, c.out)}
+	for _, z := range c.zones {
+		if z.omitted == nil && z.where.IsEmpty() {
+			c.Report(z.Pos, importer.Note, "zone %s has no interfaces or hosts, so no line about it needs an entry", z.name)
+		}
+	}
 	turnedBack := c.turnedBack()
 	m := c.matrix(turnedBack)
 	if c.optimization()&1 != 0 && !c.enabled("EXPAND_POLICIES") && slices.ContainsFunc(m.classes, func(cl class) bool { return len(cl.zones) > 1 }) {
@@ -119,7 +125,7 @@ func (m *matrix) byOriginal(s step, f *importer.Flows, nat []importer.NAT) bool 
 			continue
 		}
 		if f.Overlaps(after) && (before.Overlaps(original) || after.Dest.Overlaps(original)) {
-			m.Report(s.Pos, importer.EffectOf(s.Action), "%v", importer.Unsupported("match the destination as it was before the translation at "+n.Pos.String(), "write the rule with the inside address"))
+			m.Report(s.Pos, importer.EffectOf(s.Action), "%v", importer.Unsupported("match the destination as it was before the translation at "+fmt.Sprint(n.Pos), "write the rule with the inside address"))
 			return false
 		}
 	}
