@@ -41,6 +41,9 @@ func (p *Planner) holds(f *Fleet) map[string]hold {
 		// Most changes open nothing or close nothing, so what is pending is only worked out when needed.
 		pending := sync.OnceValue(func() *pending { return newPending(p, f, len(behind) > crowd) })
 		for _, name := range names {
+			if len(behind) == 1 && name == behind[0] && len(f.Moves) == 0 {
+				continue // A device does not wait for itself.
+			}
 			holds[name] = p.exactHold(name, f.Devices[name].blurredIf(len(names) > crowd), pending)
 		}
 	})

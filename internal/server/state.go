@@ -95,7 +95,7 @@ func (s *server) commit(ctx context.Context, change func(*draft) error) (transit
 	}
 	d.regroup(before, s.groups.Groups().ByName)
 	if d.advance {
-		if s.planner == nil {
+		if s.planner == nil || d.revision != before.revision { // Its caches would keep old revisions alive.
 			s.planner = rollout.NewPlanner(flowset.DefaultBudget)
 		}
 		if d.fleet.Advance(s.planner); !d.fleet.Holding() {
