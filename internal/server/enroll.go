@@ -82,7 +82,11 @@ func (s *server) invitation(ctx context.Context, request api.Join, d *draft) (i 
 
 func (s *server) join(ctx context.Context, request api.Join) (api.Joined, error) {
 	// A stranger is turned away without ever taking the lock.
+	if err := s.guard.lookups.Acquire(ctx, 1); err != nil {
+		return api.Joined{}, err
+	}
 	_, name, refused := s.invitation(ctx, request, &draft{})
+	s.guard.lookups.Release(1)
 	if refused == nil && name == "" {
 		err := s.submit(ctx, func(d *draft) {
 			// It is read again under the lock, which is what keeps count of the uses.

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	"sluice/internal/api"
@@ -46,6 +47,8 @@ type guard struct {
 	store    *store.Store
 	metrics  *metrics
 	relayKey string
+	// lookups leaves connections to the database for the lease and for commits, when a whole fleet connects at once.
+	lookups *semaphore.Weighted
 	// vouches reports whether the issuer knows that an agent's credential still stands, with no need to ask the database.
 	vouches func(store.Credential) bool
 
@@ -63,7 +66,7 @@ type allowance struct {
 
 func newGuard(s *store.Store, authority pki.Authority, m *metrics) *guard {
 	return &guard{
-		store: s, metrics: m, relayKey: pki.Hash("relay " + string(authority.Key)),
+		store: s, metrics: m, lookups: semaphore.NewWeighted(store.MaxConnections / 2), relayKey: pki.Hash("relay " + string(authority.Key)),
 		known: map[string]*allowance{}, strangers: map[netip.Prefix]*rate.Limiter{},
 	}
 }
@@ -156,7 +159,10 @@ func (g *guard) identify(r *http.Request, need api.Role, source netip.Prefix) (c
 	if need == api.AgentRole {
 		remedy = `enrol this machine again, with a token from "sluice enroll DEVICE --replace"`
 	}
-	c, err = g.store.Credential(ctx, hash)
+	if err = g.lookups.Acquire(ctx, 1); err == nil {
+		c, err = g.store.Credential(ctx, hash)
+		g.lookups.Release(1)
+	}
 	switch {
 	case errors.Is(err, store.ErrNotFound), err == nil && c.Role.IsOperator() != need.IsOperator():
 		g.forget(hash, err != nil)

@@ -36,7 +36,8 @@ type Store struct {
 	term *Term
 }
 
-const maxConnections = 8
+// MaxConnections is how many connections a store has at most.
+const MaxConnections = 8
 
 // Open creates or migrates the database in a file.
 func Open(ctx context.Context, path string) (*Store, error) {
@@ -53,7 +54,7 @@ func Open(ctx context.Context, path string) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	db.SetMaxOpenConns(maxConnections)
+	db.SetMaxOpenConns(MaxConnections)
 	if err := migrate(ctx, goose.DialectSQLite3, db); err != nil {
 		return nil, errors.Join(fmt.Errorf("opening %s: %w", path, err), db.Close())
 	}
@@ -73,8 +74,8 @@ func Connect(ctx context.Context, location string) (*Store, error) {
 		config.ConnectTimeout = 5 * time.Second
 	}
 	db := stdlib.OpenDB(*config)
-	db.SetMaxOpenConns(maxConnections)
-	db.SetMaxIdleConns(maxConnections)
+	db.SetMaxOpenConns(MaxConnections)
+	db.SetMaxIdleConns(MaxConnections)
 
 	// Replicas that start together take turns. The lock's number is "sluice" in ASCII.
 	turn, err := db.BeginTx(ctx, nil)
