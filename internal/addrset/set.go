@@ -27,38 +27,73 @@ var (
 )
 
 // New returns the union of the ranges.
-func New(ranges ...Range) Set {
-	var b netipx.IPSetBuilder
-	for _, r := range ranges {
-		b.AddRange(r)
-	}
-	return build(&b)
-}
+func New(ranges ...Range) Set { return canonical(slices.Clone(ranges)) }
 
 // OfAddrs returns the set that holds exactly these addresses.
 func OfAddrs(addrs ...netip.Addr) Set {
-	var b netipx.IPSetBuilder
-	for _, a := range addrs {
-		b.Add(a)
+	ranges := make([]Range, len(addrs))
+	for i, a := range addrs {
+		ranges[i] = netipx.IPRangeFrom(a, a)
 	}
-	return build(&b)
+	return canonical(ranges)
 }
 
 // OfPrefixes returns the union of the prefixes.
 func OfPrefixes(prefixes ...netip.Prefix) Set {
-	var b netipx.IPSetBuilder
-	for _, p := range prefixes {
-		b.AddPrefix(p)
+	ranges := make([]Range, len(prefixes))
+	for i, p := range prefixes {
+		ranges[i] = netipx.RangeOfPrefix(p)
 	}
-	return build(&b)
+	return canonical(ranges)
 }
 
-func build(b *netipx.IPSetBuilder) Set {
-	set, err := b.IPSet()
-	if err != nil {
-		panic("addrset: " + err.Error()) // Parsing is the only source of ranges, and refuses invalid ones.
+// canonical sorts and merges ranges in place.
+func canonical(ranges []Range) Set {
+	slices.SortFunc(ranges, func(a, b Range) int { return a.From().Compare(b.From()) })
+	out := ranges[:0]
+	for _, r := range ranges {
+		if !r.IsValid() {
+			panic("addrset: invalid range " + r.String()) // Parsing is the only source of ranges, and refuses invalid ones.
+		}
+		out = extend(out, r)
 	}
-	return Set{set.Ranges()}
+	return of(out)
+}
+
+// of makes a set of canonical ranges. It lets go of a buffer that they fill less than half.
+func of(ranges []Range) Set {
+	switch {
+	case len(ranges) == 0:
+		return Set{}
+	case 2*len(ranges) < cap(ranges):
+		return Set{slices.Clone(ranges)}
+	}
+	return Set{ranges}
+}
+
+// joins reports whether a range overlaps or touches one that does not start before it.
+func joins(a, b Range) bool { return !a.To().Less(b.From()) || a.To().Next() == b.From() }
+
+// extend adds to canonical ranges one that starts before none of them.
+func extend(ranges []Range, r Range) []Range {
+	n := len(ranges) - 1
+	if n < 0 || !joins(ranges[n], r) {
+		return append(ranges, r)
+	}
+	if ranges[n].To().Less(r.To()) {
+		ranges[n] = netipx.IPRangeFrom(ranges[n].From(), r.To())
+	}
+	return ranges
+}
+
+// below counts the ranges that end before an address. Its cost follows the answer, so that a walk
+// through two sets is linear if they are alike in size, and logarithmic if one is small.
+func below(ranges []Range, a netip.Addr) int {
+	limit := 1
+	for limit < len(ranges) && ranges[limit-1].To().Less(a) {
+		limit *= 2
+	}
+	return sort.Search(min(limit, len(ranges)), func(i int) bool { return !ranges[i].To().Less(a) })
 }
 
 // Ranges returns the canonical ranges. The caller must not change them.
@@ -74,7 +109,9 @@ func (s Set) IsZero() bool { return len(s.ranges) == 0 }
 func (s Set) First() netip.Addr { return s.ranges[0].From() }
 
 // Equal reports whether both sets hold the same addresses.
-func (s Set) Equal(o Set) bool { return slices.Equal(s.ranges, o.ranges) }
+func (s Set) Equal(o Set) bool {
+	return s.Len() == o.Len() && (s.IsZero() || &s.ranges[0] == &o.ranges[0] || slices.Equal(s.ranges, o.ranges))
+}
 
 // V4 returns the IPv4 part.
 func (s Set) V4() Set { return Set{s.ranges[:s.firstV6()]} }
@@ -99,11 +136,34 @@ func (s Set) Contains(a netip.Addr) bool {
 
 // Union returns the addresses in s or in any of the others.
 func (s Set) Union(others ...Set) Set {
-	all := slices.Clone(s.ranges)
-	for _, o := range others {
-		all = append(all, o.ranges...)
+	switch n := len(others); {
+	case n == 0:
+		return s
+	case n > 1:
+		return s.Union(others[:n/2]...).Union(others[n/2].Union(others[n/2+1:]...))
+	case s.IsZero():
+		return others[0]
+	case others[0].IsZero():
+		return s
 	}
-	return New(all...)
+	a, b := s.ranges, others[0].ranges
+	out := make([]Range, 0, len(a)+len(b))
+	for len(a)+len(b) > 0 {
+		if len(a) == 0 || len(b) > 0 && b[0].From().Less(a[0].From()) {
+			a, b = b, a
+		}
+		out, a = extend(out, a[0]), a[1:]
+		if len(a) == 0 || joins(out[len(out)-1], a[0]) {
+			continue
+		}
+		// What comes before the other set's next range needs no looking at.
+		n := len(a)
+		if len(b) > 0 {
+			n = below(a, b[0].From())
+		}
+		out, a = append(out, a[:n]...), a[n:]
+	}
+	return of(out)
 }
 
 // Intersect returns the addresses in both sets. Its cost follows the smaller set.
@@ -146,18 +206,43 @@ func (s Set) Minus(o Set) Set {
 	if !s.Overlaps(o) {
 		return s
 	}
-	var b netipx.IPSetBuilder
-	for _, r := range s.ranges {
-		b.AddRange(r)
+	out, rest, cuts := make([]Range, 0, s.Len()+1), s.ranges, o.ranges
+	for len(rest) > 0 {
+		if cuts = cuts[below(cuts, rest[0].From()):]; len(cuts) == 0 {
+			break
+		}
+		if n := below(rest, cuts[0].From()); n > 0 {
+			out, rest = append(out, rest[:n]...), rest[n:]
+			continue
+		}
+		from, to := rest[0].From(), rest[0].To()
+		for rest = rest[1:]; from.IsValid() && len(cuts) > 0 && !to.Less(cuts[0].From()); {
+			if from.Less(cuts[0].From()) {
+				out = append(out, netipx.IPRangeFrom(from, cuts[0].From().Prev()))
+			}
+			if cuts[0].To().Less(to) {
+				from, cuts = cuts[0].To().Next(), cuts[1:]
+			} else {
+				from = netip.Addr{} // Nothing is left of it, and the cut may reach into the next.
+			}
+		}
+		if from.IsValid() {
+			out = append(out, netipx.IPRangeFrom(from, to))
+		}
 	}
-	for _, r := range o.ranges {
-		b.RemoveRange(r)
-	}
-	return build(&b)
+	return of(append(out, rest...))
 }
 
 // Covers reports whether every address of o is in s.
-func (s Set) Covers(o Set) bool { return s.Intersect(o).Equal(o) }
+func (s Set) Covers(o Set) bool {
+	rest := s.ranges
+	for _, r := range o.ranges {
+		if rest = rest[below(rest, r.To()):]; len(rest) == 0 || r.From().Less(rest[0].From()) {
+			return false
+		}
+	}
+	return true
+}
 
 // Diff returns the whole ranges that s has and next lacks, and those that next has and s lacks.
 // A range that both have is in neither, so applying the difference never disturbs it.
@@ -179,12 +264,21 @@ func (s Set) Diff(next Set) (removed, added Set) {
 // Checksum identifies the set's contents.
 func (s Set) Checksum() string {
 	h := sha256.New()
-	buf := make([]byte, 0, 33)
+	const chunk, longest = 4096, 33
+	buf := make([]byte, 0, min(chunk, longest*s.Len())+longest)
 	for _, r := range s.ranges {
-		buf = append(buf[:0], byte(r.From().BitLen()))
-		buf, _ = r.From().AppendBinary(buf) // Cannot fail.
-		buf, _ = r.To().AppendBinary(buf)
-		h.Write(buf)
+		if r.From().Is4() {
+			from, to := r.From().As4(), r.To().As4()
+			buf = append(append(append(buf, 32), from[:]...), to[:]...)
+		} else {
+			from, to := r.From().As16(), r.To().As16()
+			buf = append(append(append(buf, 128), from[:]...), to[:]...)
+		}
+		if len(buf) >= chunk {
+			h.Write(buf)
+			buf = buf[:0]
+		}
 	}
+	h.Write(buf)
 	return hex.EncodeToString(h.Sum(nil)[:16])
 }

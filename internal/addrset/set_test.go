@@ -3,6 +3,7 @@ package addrset
 import (
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -43,6 +44,22 @@ func TestOperationsMatchMembership(t *testing.T) {
 		}
 		if a.Overlaps(b) != overlaps || a.Covers(b) != covers || a.Equal(b) != (a.Checksum() == b.Checksum()) {
 			t.Fatalf("a predicate is wrong for {%v} and {%v}", a, b)
+		}
+		// The library's own operations give the canonical form.
+		var union, rest netipx.IPSetBuilder
+		c := randomSet(rnd)
+		for _, r := range a.Ranges() {
+			union.AddRange(r)
+			rest.AddRange(r)
+		}
+		for _, r := range slices.Concat(b.Ranges(), c.Ranges()) {
+			union.AddRange(r)
+			rest.RemoveRange(r)
+		}
+		for builder, got := range map[*netipx.IPSetBuilder]Set{&union: a.Union(b, c), &rest: a.Minus(b).Minus(c)} {
+			if want, err := builder.IPSet(); err != nil || !slices.Equal(got.Ranges(), want.Ranges()) {
+				t.Fatalf("{%v}, {%v} and {%v} give {%v}, want %v", a, b, c, got, want.Ranges())
+			}
 		}
 		removed, added := a.Diff(b)
 		if !a.Minus(removed).Union(added).Equal(b) || a.Len()-removed.Len()+added.Len() != b.Len() {

@@ -1,6 +1,7 @@
 package addrset
 
 import (
+	"bytes"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -81,14 +82,16 @@ func MustParse(texts ...string) Set {
 }
 
 // Format writes a range as an address if it can, else as a prefix, else with a hyphen.
-func Format(r Range) string {
+func Format(r Range) string { return string(appendRange(nil, r)) }
+
+func appendRange(text []byte, r Range) []byte {
 	if r.From() == r.To() {
-		return r.From().String()
+		return r.From().AppendTo(text)
 	}
 	if prefix, ok := r.Prefix(); ok {
-		return prefix.String()
+		return prefix.AppendTo(text)
 	}
-	return r.String()
+	return r.AppendTo(text)
 }
 
 // Strings formats each range.
@@ -100,20 +103,32 @@ func (s Set) Strings() []string {
 	return out
 }
 
-func (s Set) String() string { return strings.Join(s.Strings(), " ") }
+func (s Set) String() string { return string(s.text()) }
+
+func (s Set) text() []byte {
+	text := make([]byte, 0, len("192.168.100.0/24 ")*s.Len())
+	for i, r := range s.ranges {
+		if i > 0 {
+			text = append(text, ' ')
+		}
+		text = appendRange(text, r)
+	}
+	return text
+}
 
 // MarshalText writes the ranges with spaces between them.
-func (s Set) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
+func (s Set) MarshalText() ([]byte, error) { return s.text(), nil }
 
 // UnmarshalText reads what MarshalText wrote. Unlike ParseRange it takes IPv4-mapped bounds,
 // which the complement of a set can have.
 func (s *Set) UnmarshalText(text []byte) error {
-	var ranges []Range
+	ranges := make([]Range, 0, bytes.Count(text, []byte(" "))+1)
 	for field := range strings.FieldsSeq(string(text)) {
 		var r Range
 		if strings.Contains(field, "-") {
 			r, _ = netipx.ParseIPRange(field)
-		} else if prefix, err := netip.ParsePrefix(field); err == nil {
+		} else if strings.Contains(field, "/") {
+			prefix, _ := netip.ParsePrefix(field)
 			r = netipx.RangeOfPrefix(prefix)
 		} else if addr, err := netip.ParseAddr(field); err == nil {
 			r = netipx.IPRangeFrom(addr, addr)
@@ -123,6 +138,6 @@ func (s *Set) UnmarshalText(text []byte) error {
 		}
 		ranges = append(ranges, r)
 	}
-	*s = New(ranges...)
+	*s = canonical(ranges)
 	return nil
 }
