@@ -36,6 +36,7 @@ var rows = []row{
 	{"member", "one member changes among %d prefixes", 100_000, changeMember},
 	{"edit", "one rule changes among %d, from apply to confirmation", 10_000, changeRule},
 	{"plan", "plan with %d rules, a zone for every 50 and a device for every 10", 10_000, planning},
+	{"rollout", "a two-generation rollout to %d agents with stand-in kernels", 10_000, rollOut},
 	{"idle", "an idle agent that holds %d prefixes", 100_000, idleAgent},
 }
 

@@ -4,11 +4,13 @@ import (
 	"bytes"
 	"encoding/json"
 	"fmt"
+	"os"
 	"slices"
 	"syscall"
 
 	"sluice/internal/api"
 	"sluice/internal/lab"
+	"sluice/internal/standin"
 )
 
 // planning compares a fleet with one that has only the firewalls.
@@ -43,8 +45,14 @@ func (t *trial) plans(c campus) (took [len(planned)]samples, peak float64) {
 	for i := range names {
 		names[i] = c.deviceName(i)
 	}
-	defer t.standIns(f, names)()
-	_, err := f.Await(t.ctx, lab.Settled(c.devices))
+	var admin api.Context
+	text, err := os.ReadFile(f.Context())
+	t.check(err)
+	t.check(json.Unmarshal(text, &admin))
+	stop, err := standin.Follow(t.ctx, admin, names)
+	t.check(err)
+	defer stop()
+	_, err = f.Await(t.ctx, lab.Settled(c.devices))
 	t.check(err)
 
 	for i, change := range planned {
