@@ -26,11 +26,14 @@ const listenFor = time.Second
 // The kernel takes whoever speaks first on an untracked connection for the one that opened it. If that
 // is the server, its packets would be refused. So connections have to be entered the right way round.
 func (m *Machine) beginTracking(mayWatch bool) (watched bool, err error) {
+	if !mayWatch {
+		return false, m.trackOwnSockets()
+	}
 	entries, err := m.tracker.Dump(nil)
 	if err == nil {
 		err = m.trackOwnSockets()
 	}
-	if err != nil || !mayWatch || len(entries) > 0 || !hasForwarded() {
+	if err != nil || len(entries) > 0 || !hasForwarded() {
 		return false, err
 	}
 	if _, err := m.kernel.Apply(nft.Tracking()); err != nil {

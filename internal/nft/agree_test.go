@@ -3,6 +3,7 @@ package nft_test
 import (
 	"flag"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -10,7 +11,6 @@ import (
 
 	"sluice/internal/analyze"
 	"sluice/internal/flowset"
-	"sluice/internal/nft"
 	"sluice/internal/packet"
 	"sluice/internal/policytest"
 	"sluice/internal/program"
@@ -21,6 +21,8 @@ import (
 var policies = flag.Int("policies", 60, "how many random policies each test tries")
 
 const flowsPerPolicy = 150
+
+var verbs = []packet.Verb{packet.Accept, packet.Drop, packet.Reject, packet.DNAT, packet.Redirect, packet.SNAT, packet.Masquerade}
 
 // route returns what the rig does with a flow once it is translated.
 func route(via string) func(packet.Flow, packet.Action) packet.Flow {
@@ -84,14 +86,18 @@ func TestEvaluatorDiagramAndKernelAgree(t *testing.T) {
 		packet.Family
 		packet.Verb
 	}
-	seen, kinds := map[kind]int{}, map[string]int{}
+	seen, kinds, inMaps := map[kind]int{}, map[string]int{}, 0
 	for seed := range *policies {
 		r := policytest.Seed(seed)
-		files, members := policytest.NewDraft(r, 1, 14).Files(), policytest.Members(r)
+		draft := policytest.NewDraft(r, 1, 14)
+		if seed%7 == 6 {
+			draft = draft.WithLists(r)
+		}
+		files, members := draft.Files(), policytest.Members(r)
 		revision := must(analyze.Load(files, server))
 		compiled := revision.Devices["d0"].Program
 		decoded := must(program.Decode(compiled.Encode()))
-		rig.apply(nft.Lower(decoded).WithMembers(members))
+		rig.apply(lower(seed, decoded).WithMembers(members))
 		plain := &analyze.Evaluator{Policy: revision.Policy, Device: revision.Policy.Devices["d0"], Members: members, Server: server}
 		judge := program.NewJudge(decoded, members)
 
@@ -141,15 +147,23 @@ func TestEvaluatorDiagramAndKernelAgree(t *testing.T) {
 			}
 		})
 		rig.check(err)
-	}
-	for _, family := range packet.Families {
-		for _, verb := range []packet.Verb{packet.Accept, packet.Drop, packet.Reject, packet.DNAT, packet.Redirect, packet.SNAT, packet.Masquerade} {
-			if seen[kind{family, verb}] == 0 {
-				t.Errorf("no %s packet met %s, so the test says nothing about that", family, verb)
+		for _, c := range must(rig.Counters()) {
+			if c.InMap() {
+				inMaps++
 			}
 		}
 	}
-	if t.Log(seen, kinds); len(kinds) < 4 {
+	if inMaps < 100 {
+		t.Errorf("only %d rules in maps decided a packet", inMaps)
+	}
+	for _, family := range packet.Families {
+		for _, verb := range verbs {
+			if n := seen[kind{family, verb}]; n < 5 {
+				t.Errorf("only %d %s packets met %s, so the test says little about that", n, family, verb)
+			}
+		}
+	}
+	if t.Log(seen, kinds, inMaps); len(kinds) < 4 {
 		t.Error("no packet met some of containers, modules and adoption")
 	}
 }
@@ -182,7 +196,7 @@ func heldProgram(r policytest.Rand, budget int) (*program.Program, *analyze.Revi
 
 func TestKernelHoldsWhatGatesHold(t *testing.T) {
 	rig := newRig(newDevice(t))
-	held, gates := 0, map[program.Stage]int{}
+	held, heldWithMaps, gates := 0, 0, map[program.Stage]int{}
 	for seed := range *policies {
 		r := policytest.Seed(seed)
 		p, revision := heldProgram(r, policytest.Pick(r, flowset.DefaultBudget, flowset.DefaultBudget, 0))
@@ -190,7 +204,9 @@ func TestKernelHoldsWhatGatesHold(t *testing.T) {
 			gates[g.Stage]++
 		}
 		members := policytest.Members(r)
-		rig.apply(nft.Lower(p).WithMembers(members))
+		rules := lower(seed, p)
+		rig.apply(rules.WithMembers(members))
+		gatesHaveMaps := slices.ContainsFunc(rules.RuleMaps(), func(name string) bool { return strings.HasPrefix(name, "was-") })
 		judge := program.NewJudge(p, members)
 		plain := &analyze.Evaluator{Policy: revision.Policy, Device: revision.Policy.Devices["d0"]}
 		for n := range 10 * flowsPerPolicy {
@@ -203,15 +219,18 @@ func TestKernelHoldsWhatGatesHold(t *testing.T) {
 			got := rig.send(f, via)
 			// A gate on DNAT comes before the filter, and may drop what that would have rejected.
 			if !agree(f, got, want) && (got.Verdict != packet.Drop || want.Verdict != packet.Reject) {
-				t.Fatalf("seed %d, %+v in %q out %q:\nthe kernel gives  %+v\nthe program gives %+v\n%s", seed, f, f.In, f.Out, got, passage, nft.Lower(p).Text())
+				t.Fatalf("seed %d, %+v in %q out %q:\nthe kernel gives  %+v\nthe program gives %+v\n%s", seed, f, f.In, f.Out, got, passage, rules.Text())
 			}
 			if passage.Held {
 				held++
 			}
+			if passage.Held && gatesHaveMaps {
+				heldWithMaps++
+			}
 		}
 	}
-	if t.Logf("%d packets held; gates by stage: %v", held, gates); held == 0 || len(gates) < len(program.Stages) {
-		t.Error("the test did not exercise a gate of every stage")
+	if t.Logf("%d packets held, %d by gates with maps; gates by stage: %v", held, heldWithMaps, gates); heldWithMaps == 0 || len(gates) < len(program.Stages) {
+		t.Error("the test did not exercise a gate of every stage, and one with maps")
 	}
 }
 
@@ -224,12 +243,15 @@ func TestEveryWayToARulesetEndsAlike(t *testing.T) {
 		if seed%5 == 0 {
 			draft = policytest.NewDraft(r, 1, 14)
 		}
+		if seed%30 == 2 {
+			draft = draft.WithLists(r)
+		}
 		draft = draft.Edit(r).Edit(r)
 		p := must(analyze.Load(draft.Files(), nil)).Devices["d0"].Program
 		if seed%5 == 4 {
 			p, _ = heldProgram(r, flowset.DefaultBudget)
 		}
-		rules := nft.Lower(p).WithMembers(policytest.Members(r))
+		rules := lower(seed/3, p).WithMembers(policytest.Members(r))
 
 		if r.OneIn(2) {
 			edited.reopen()

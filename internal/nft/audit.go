@@ -3,7 +3,6 @@ package nft
 import (
 	"maps"
 	"math"
-	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -41,11 +40,11 @@ func (a *auditor) trust(known *Ruleset, name string, count uint64) *set {
 		return nil
 	}
 	s := known.sets[name]
-	if s == nil || len(s.elements) < largeSet {
+	if s == nil || s.len() < largeSet {
 		return nil
 	}
 	// Kernels count ranges or their bounds, and may or may not count a missing or a spare end.
-	if n := uint64(len(s.elements)); count != uncounted && count != n && count != 2*n && count != 2*n-1 && count != 2*n+1 {
+	if n := uint64(s.len()); count != uncounted && count != n && count != 2*n && count != 2*n-1 && count != 2*n+1 {
 		return nil
 	}
 	a.due[name] = true
@@ -62,7 +61,7 @@ func (a *auditor) step(known *Ruleset) *Ruleset {
 			case known == nil:
 			case found == nil || known.sets[name] != expected:
 				a.due[name] = true // It failed, or Sluice itself changed the set meanwhile.
-			case found.tangled || !slices.Equal(found.elements, expected.elements):
+			case found.tangled || !found.equal(expected.contents):
 				known = &Ruleset{sets: maps.Clone(known.sets), chains: known.chains, dormant: known.dormant}
 				known.sets[name] = found
 			}

@@ -20,6 +20,8 @@ type builder struct {
 	to      end
 	manner  manner
 	bridges []program.Bridge
+	// leastForMap is how many rules of one shape become a map.
+	leastForMap int
 }
 
 // manner is how a refusal is carried out.
@@ -34,7 +36,7 @@ const (
 )
 
 func newBuilder() *builder {
-	return &builder{Ruleset: newRuleset(), groups: map[string]string{}, to: dest}
+	return &builder{Ruleset: newRuleset(), groups: map[string]string{}, to: dest, leastForMap: worthAMap}
 }
 
 // on returns a builder of the same ruleset whose rules suit a path.
@@ -54,10 +56,14 @@ func digest(text string, digits int) string {
 	return hex.EncodeToString(sum[:])[:digits]
 }
 
-const keyDigits = 16
+// A comment is a label and a key, and nft takes 128 bytes of it.
+const (
+	keyDigits  = 16
+	labelBytes = 100
+)
 
 func newRule(label string, stmts ...stmt) rule {
-	r := rule{label: plain(label, 100), stmts: stmts}
+	r := rule{label: plain(label, labelBytes), stmts: stmts}
 	r.key = digest(r.body()+"\n"+r.label, keyDigits)
 	return r
 }

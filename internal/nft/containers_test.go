@@ -2,6 +2,7 @@ package nft_test
 
 import (
 	"net/netip"
+	"slices"
 	"testing"
 
 	"sluice/internal/analyze"
@@ -12,8 +13,8 @@ import (
 	"sluice/internal/program"
 )
 
-// runtime publishes every port of the machine to one port of one container, and masquerades what leaves it.
-const runtime = `table inet runtime {
+// containerRuntime publishes every port of the machine to one port of one container, and masquerades what leaves it.
+const containerRuntime = `table inet runtime {
 	chain arriving {
 		type nat hook prerouting priority -101;
 		fib daddr type local meta l4proto { tcp, udp } dnat ip to 172.17.0.2:22
@@ -27,7 +28,7 @@ func TestAContainerIsJudgedAsItsMachine(t *testing.T) {
 	const bridge = "br-a"
 	container := map[packet.Family]netip.Addr{packet.IPv4: netip.MustParseAddr("172.17.0.2"), packet.IPv6: netip.MustParseAddr("fd17::2")}
 	rig := newRig(newDevice(t))
-	rig.nft(runtime)
+	rig.nft(containerRuntime)
 	seen := map[string]int{}
 	for seed := range *policies {
 		r := policytest.Seed(seed)
@@ -36,7 +37,11 @@ func TestAContainerIsJudgedAsItsMachine(t *testing.T) {
 			continue
 		}
 		members := policytest.Members(r)
-		rig.apply(nft.Lower(p).WithMembers(members))
+		rules := nft.LowerEagerly(p)
+		if r.OneIn(3) {
+			rules = nft.Lower(p)
+		}
+		rig.apply(rules.WithMembers(members))
 		judge := program.NewJudge(p, members)
 		plain := &analyze.Evaluator{Policy: revision.Policy, Device: revision.Policy.Devices["d0"], Members: members}
 		for range flowsPerPolicy {
@@ -63,14 +68,17 @@ func TestAContainerIsJudgedAsItsMachine(t *testing.T) {
 			}
 			// A gate on DNAT comes before the filter, and may drop what that would have rejected.
 			if got := rig.send(sent, via); got != want && (got.Verdict != packet.Drop || want.Verdict != packet.Reject) {
-				t.Fatalf("seed %d, %v in %q:\nthe kernel gives  %+v\nthe program gives %+v\n%s", seed, sent, sent.In, got, want, nft.Lower(p).Text())
+				t.Fatalf("seed %d, %v in %q:\nthe kernel gives  %+v\nthe program gives %+v\n%s", seed, sent, sent.In, got, want, rules.Text())
 			}
 			if seen[kind+" "+string(want.Verdict)]++; passage.Held {
 				seen[kind+" held"]++
 			}
 		}
+		if slices.ContainsFunc(must(rig.Counters()), nft.Counter.InMap) {
+			seen["decided by a map"]++
+		}
 	}
-	for _, kind := range []string{"to accept", "to drop", "to reject", "to held", "from accept", "from drop", "from held"} {
+	for _, kind := range []string{"decided by a map", "to accept", "to drop", "to reject", "to held", "from accept", "from drop", "from held"} {
 		if seen[kind] == 0 {
 			t.Errorf("no packet of the kind %q among %v", kind, seen)
 		}

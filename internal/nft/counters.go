@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"errors"
 	"fmt"
 
 	"golang.org/x/sys/unix"
@@ -13,7 +14,7 @@ const WouldDropCounter = "would-drop"
 type Counter struct {
 	// Counts is the ID of the program's rule, or WouldDropCounter.
 	Counts string
-	// Place tells the counter from every other since the machine booted.
+	// Place tells the counter from every other since the machine booted, but for an element that was deleted and added again.
 	Place          string
 	Packets, Bytes uint64
 }
@@ -33,7 +34,6 @@ func (k *Kernel) Counters() (counters []Counter, err error) {
 			}
 		}
 	}
-	const tableHandle = 4
 	var table uint64
 	if err := k.socket.dump(unix.NFT_MSG_GETTABLE, "", func(a attributes) { table = a.number(tableHandle) }); err != nil {
 		return nil, err
@@ -47,5 +47,34 @@ func (k *Kernel) Counters() (counters []Counter, err error) {
 			}
 		}
 	})
+	if err != nil {
+		return nil, err
+	}
+	inMaps, err := k.elementCounters(table)
+	return append(counters, inMaps...), err
+}
+
+// elementCounters returns the counters of the rules that are elements of maps.
+func (k *Kernel) elementCounters(table uint64) (counters []Counter, err error) {
+	handles := map[string]uint64{}
+	err = k.socket.dump(unix.NFT_MSG_GETSET, "", func(a attributes) {
+		if name := a.text(unix.NFTA_SET_NAME); k.applied.sets[name] != nil && k.applied.sets[name].counts {
+			handles[name] = a.number(setHandle)
+		}
+	})
+	seen := map[string]bool{} // A hash table that is growing may show an element twice.
+	for name, handle := range handles {
+		err = errors.Join(err, k.socket.eachElement(name, func(e attributes) {
+			data := e.get(unix.NFTA_SET_ELEM_EXPR).get(unix.NFTA_EXPR_DATA)
+			if data.number(unix.NFTA_COUNTER_PACKETS) == 0 {
+				return
+			}
+			rule := keyOf(elementComment(e))
+			if place := fmt.Sprintf("%d/%d/%x/%s", table, handle, elementKey(e), rule); !seen[place] {
+				seen[place] = true
+				counters = append(counters, Counter{rule, place, data.number(unix.NFTA_COUNTER_PACKETS), data.number(unix.NFTA_COUNTER_BYTES)})
+			}
+		}))
+	}
 	return counters, err
 }

@@ -43,8 +43,8 @@ type transaction struct {
 type elementEdit struct {
 	set     string
 	flush   bool
-	deleted []element
-	added   []element
+	deleted contents
+	added   contents
 }
 
 type ruleEdit struct {
@@ -72,7 +72,7 @@ func difference(have, want *Ruleset) *transaction {
 			t.newSets, old = append(t.newSets, name), &set{}
 		}
 		if old != now && !now.is(unix.NFT_SET_EVAL) {
-			t.editElements(name, old, now.elements)
+			t.editElements(name, old, now.contents)
 		}
 	}
 	for _, name := range sortedNames(t.have.sets) {
@@ -113,25 +113,29 @@ func compatible(have, want *Ruleset) bool {
 }
 
 // editElements leaves alone every range that stays, so that no lookup can miss it.
-func (t *transaction) editElements(name string, old *set, want []element) {
-	edit, have := elementEdit{set: name, flush: old.tangled}, old.elements
-	if old.tangled {
-		have = nil
+func (t *transaction) editElements(name string, old *set, want contents) {
+	edit := elementEdit{set: name, flush: old.tangled, added: want}
+	if !old.tangled && old.len() > 0 {
+		edit.deleted.addrs, edit.added.addrs = old.addrs.Diff(want.addrs)
+		edit.deleted.elements, edit.added.elements = diffElements(old.elements, want.elements)
 	}
+	if edit.flush || edit.deleted.len()+edit.added.len() > 0 {
+		t.elements = append(t.elements, edit)
+	}
+}
+
+func diffElements(have, want []element) (deleted, added []element) {
 	for len(have) > 0 && len(want) > 0 {
 		switch {
 		case have[0] == want[0]:
 			have, want = have[1:], want[1:]
 		case byFirst(have[0], want[0]) < 0:
-			edit.deleted, have = append(edit.deleted, have[0]), have[1:]
+			deleted, have = append(deleted, have[0]), have[1:]
 		default:
-			edit.added, want = append(edit.added, want[0]), want[1:]
+			added, want = append(added, want[0]), want[1:]
 		}
 	}
-	edit.deleted, edit.added = append(edit.deleted, have...), append(edit.added, want...)
-	if edit.flush || len(edit.deleted)+len(edit.added) > 0 {
-		t.elements = append(t.elements, edit)
-	}
+	return append(deleted, have...), append(added, want...)
 }
 
 // editRules keeps as many rules as it can, and with them their handles and counters.
@@ -212,9 +216,9 @@ func (t *transaction) operations() Operations {
 		o.Rules += len(t.have.chains[name].rules)
 	}
 	for _, edit := range t.elements {
-		o.ElementsAdded, o.ElementsDeleted = o.ElementsAdded+len(edit.added), o.ElementsDeleted+len(edit.deleted)
+		o.ElementsAdded, o.ElementsDeleted = o.ElementsAdded+edit.added.len(), o.ElementsDeleted+edit.deleted.len()
 		if edit.flush {
-			o.ElementsDeleted += max(len(t.have.sets[edit.set].elements), 1)
+			o.ElementsDeleted += max(t.have.sets[edit.set].len(), 1)
 		}
 	}
 	return o

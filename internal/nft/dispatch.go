@@ -19,6 +19,9 @@ type tableBuilder struct {
 	// finish gives the end of a rule, and plainly the verdict for an action that needs no more than one.
 	finish  func(program.Case) []stmt
 	plainly func(packet.Action) verdict
+	// decide gives the verdict that stands for finish in a map, where the element counts if counts is set.
+	decide func(program.Case, packet.Proto) verdict
+	counts bool
 
 	pairs map[[2]string]verdict
 	froms map[string]verdict
@@ -144,7 +147,7 @@ func (t *tableBuilder) dispatch(name string, e end, c program.Classifier, own bo
 	}
 	if exact != nil {
 		slices.SortFunc(exact, byFirst)
-		byName := t.sharedSet(name+"/interfaces", func() *set { return &set{key: ifnameKey, flags: unix.NFT_SET_MAP, elements: exact} })
+		byName := t.sharedSet(name+"/interfaces", func() *set { return &set{key: ifnameKey, flags: unix.NFT_SET_MAP, contents: contents{elements: exact}} })
 		wild = slices.Insert(wild, 0, newRule("", e.iface().dispatch(byName)))
 	}
 	if wild == nil {
@@ -175,7 +178,7 @@ func (t *tableBuilder) byAddress(name string, e end, classes []program.Class, ta
 	}
 	for i, f := range packet.Families {
 		byAddr := t.sharedSet(fmt.Sprintf("%s/v%d", name, f), func() *set {
-			return &set{key: addrKey(f), flags: unix.NFT_SET_MAP | unix.NFT_SET_INTERVAL, elements: maps[i]}
+			return &set{key: addrKey(f), flags: unix.NFT_SET_MAP | unix.NFT_SET_INTERVAL, contents: contents{elements: maps[i]}}
 		})
 		rules = append(rules, newRule("", e.needs(isFamily(f)), e.address(f).dispatch(byAddr)))
 	}
@@ -218,14 +221,12 @@ func (t *tableBuilder) pair(src, dst program.Class) verdict {
 		v = t.pair(rest[0], rest[1])
 	}
 	if own > 0 {
-		var rules []rule
-		for _, c := range cases[:own] {
-			rules = append(rules, each(c.Comment, t.matchCase(t.table, c), t.finish(c)...)...)
-		}
+		name := t.name + "/" + key[0] + "/" + key[1]
+		rules := t.list(name, cases[:own])
 		if !cases[own-1].Unconditional() {
 			rules = append(rules, newRule("", v.stmt()))
 		}
-		v = t.addChain(t.name+"/"+key[0]+"/"+key[1], base{}, rules...)
+		v = t.addChain(name, base{}, rules...)
 	}
 	t.pairs[key] = v
 	return v

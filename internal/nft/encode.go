@@ -18,6 +18,8 @@ type messages struct {
 	data []byte
 	// about describes each message, by its sequence number, for when the kernel refuses one.
 	about []func() string
+	// harmless is how much of the data changes no packet's fate, and so may be committed ahead of the rest.
+	harmless int
 }
 
 func (m *messages) raw(kind, flags uint16, family byte, resource uint16, about func() string, attrs func()) {
@@ -95,23 +97,34 @@ func (m *messages) encode(t *transaction, handles func(chain string) ([]uint64, 
 	if t.makeTable {
 		m.add(unix.NFT_MSG_NEWTABLE, unix.NLM_F_CREATE, "table", TableName, func() { m.number(unix.NFTA_TABLE_FLAGS, 0) })
 	}
-	for _, name := range t.newChains {
-		m.newChain(name, t.want.chains[name].base)
-	}
-	for _, name := range t.newSets {
-		m.newSet(name, t.want.sets[name])
-	}
-	// A range that grows, shrinks, splits or merges must be deleted before it is added.
-	for _, edit := range t.elements {
-		if edit.flush {
-			m.add(unix.NFT_MSG_DELSETELEM, 0, "emptying set", edit.set, func() { m.text(unix.NFTA_SET_ELEM_LIST_SET, edit.set) })
+	// First comes all that no packet can reach yet, and then what switches over to it.
+	for _, unreachable := range []bool{true, false} {
+		isLoose := func(chain string) bool { return t.have.chains[chain] == nil && t.want.chains[chain].base.kind == "" }
+		for _, name := range t.newChains {
+			if isLoose(name) == unreachable {
+				m.newChain(name, t.want.chains[name].base)
+			}
 		}
-		m.elements(unix.NFT_MSG_DELSETELEM, edit.set, t.want.sets[edit.set], edit.deleted)
-		m.elements(unix.NFT_MSG_NEWSETELEM, edit.set, t.want.sets[edit.set], edit.added)
-	}
-	for _, edit := range t.rules {
-		if err := m.editRules(edit, t.have.chains[edit.chain] != nil, handles); err != nil {
-			return err
+		for _, name := range t.newSets {
+			if unreachable {
+				m.newSet(name, t.want.sets[name])
+			}
+		}
+		for _, edit := range t.elements {
+			if (t.have.sets[edit.set] == nil) == unreachable {
+				m.editElements(edit, t.want.sets[edit.set])
+			}
+		}
+		for _, edit := range t.rules {
+			if isLoose(edit.chain) != unreachable {
+				continue
+			}
+			if err := m.editRules(edit, t.have.chains[edit.chain] != nil, handles); err != nil {
+				return err
+			}
+		}
+		if unreachable && !t.deleteTable {
+			m.harmless = len(m.data)
 		}
 	}
 	for _, name := range t.deadChains {
@@ -152,6 +165,10 @@ func (m *messages) newSet(name string, s *set) {
 		if s.is(unix.NFT_SET_MAP) {
 			m.number(unix.NFTA_SET_DATA_TYPE, unix.NFT_DATA_VERDICT)
 		}
+		if s.counts {
+			// Before Linux 5.7 this is passed over, and the map decides without counting.
+			m.nest(setExpression, func() { m.text(unix.NFTA_EXPR_NAME, "counter") })
+		}
 		if s.is(unix.NFT_SET_EVAL) {
 			m.nest(unix.NFTA_SET_DESC, func() { m.number(unix.NFTA_SET_DESC_SIZE, limitedSources) })
 		}
@@ -159,20 +176,31 @@ func (m *messages) newSet(name string, s *set) {
 	})
 }
 
+// editElements deletes first, since a range that grows, shrinks, splits or merges cannot be added beside its old self.
+func (m *messages) editElements(edit elementEdit, s *set) {
+	if edit.flush {
+		m.add(unix.NFT_MSG_DELSETELEM, 0, "emptying set", edit.set, func() { m.text(unix.NFTA_SET_ELEM_LIST_SET, edit.set) })
+	}
+	m.elements(unix.NFT_MSG_DELSETELEM, edit.set, s, edit.deleted)
+	m.elements(unix.NFT_MSG_NEWSETELEM, edit.set, s, edit.added)
+}
+
 // elementBytes keeps a message's list of elements within an attribute's 16-bit length.
 const elementBytes = 60_000
 
-func (m *messages) elements(kind uint16, name string, s *set, elements []element) {
+func (m *messages) elements(kind uint16, name string, s *set, elements contents) {
 	flags := uint16(0)
 	if kind == unix.NFT_MSG_NEWSETELEM {
 		flags = unix.NLM_F_CREATE
 	}
-	for len(elements) > 0 {
+	const typicalBytes = 42
+	m.data = slices.Grow(m.data, typicalBytes*elements.len())
+	for next := 0; next < elements.len(); {
 		m.add(kind, flags, "elements of set", name, func() {
 			m.text(unix.NFTA_SET_ELEM_LIST_SET, name)
 			m.nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS, func() {
-				for start := len(m.data); len(elements) > 0 && len(m.data)-start < elementBytes; elements = elements[1:] {
-					m.element(s, elements[0], kind == unix.NFT_MSG_NEWSETELEM)
+				for start := len(m.data); next < elements.len() && len(m.data)-start < elementBytes; next++ {
+					m.element(s, elements.at(next), kind == unix.NFT_MSG_NEWSETELEM)
 				}
 			})
 		})
@@ -182,11 +210,18 @@ func (m *messages) elements(kind uint16, name string, s *set, elements []element
 // element appends a range as its first key, directly followed by the key after its last. A range
 // that reaches the top has no such key.
 func (m *messages) element(s *set, e element, isNew bool) {
-	key := func(k [16]byte) {
+	key := func(k []byte) {
 		m.nest(unix.NFTA_SET_ELEM_KEY, func() { m.bytes(unix.NFTA_DATA_VALUE, k[:s.key.size]) })
 	}
 	m.nest(unix.NFTA_LIST_ELEM, func() {
-		key(e.first)
+		if s.ofRules {
+			key([]byte(e.tuple))
+		} else {
+			key(e.first[:])
+		}
+		if isNew && e.comment != "" {
+			m.bytes(unix.NFTA_SET_ELEM_USERDATA, userData(append([]byte(e.comment), 0)))
+		}
 		if isNew && e.until != 0 {
 			m.deadline(time.UnixMilli(e.until))
 		}
@@ -202,9 +237,12 @@ func (m *messages) element(s *set, e element, isNew bool) {
 			})
 		})
 	})
-	if after, ok := step(e.last, s.key, +1); ok && s.is(unix.NFT_SET_INTERVAL) {
+	if !s.is(unix.NFT_SET_INTERVAL) {
+		return
+	}
+	if after, ok := step(e.last, s.key, +1); ok {
 		m.nest(unix.NFTA_LIST_ELEM, func() {
-			key(after)
+			key(after[:])
 			m.number(unix.NFTA_SET_ELEM_FLAGS, unix.NFT_SET_ELEM_INTERVAL_END)
 		})
 	}

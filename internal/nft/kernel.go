@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"maps"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -172,47 +171,17 @@ func (k *Kernel) commit(t *transaction) error {
 	if err != nil {
 		return err
 	}
-	if len(m.data) > room {
-		return k.commitInParts(t, len(m.data), room)
+	batches, ok := m.within(room)
+	if !ok {
+		return k.commitByDetour(t, fmt.Errorf("a transaction of %d bytes, as the socket takes only %d; %w", len(m.data)-m.harmless, room, errTooLarge))
 	}
-	if err := k.socket.exchange(&m, nil); err != nil {
-		return err
+	for _, batch := range batches {
+		if err := k.socket.exchange(batch, nil); err != nil {
+			return err
+		}
 	}
 	if k.known = t.want; k.generation != 0 {
-		k.generation++
+		k.generation += uint32(len(batches))
 	}
 	return nil
-}
-
-var errTooLarge = errors.New("raise net.core.wmem_max, or run outside a user namespace")
-
-// commitInParts fills new sets a part at a time while no rule refers to them, and then switches over in one step.
-func (k *Kernel) commitInParts(t *transaction, size, room int) error {
-	const bytesPerElement = 80
-	have, filled := t.have, false
-	if t.makeTable {
-		have = nil
-	}
-	for _, name := range t.newSets {
-		whole := t.want.sets[name]
-		if whole.is(unix.NFT_SET_MAP) || t.deleteTable {
-			continue
-		}
-		for n := 0; n < len(whole.elements); filled = true {
-			n = min(n+room/bytesPerElement, len(whole.elements))
-			next := newRuleset()
-			if have != nil {
-				next = &Ruleset{sets: maps.Clone(have.sets), chains: have.chains}
-			}
-			next.sets[name] = &set{key: whole.key, flags: whole.flags, elements: whole.elements[:n]}
-			if err := k.commit(difference(have, next)); err != nil {
-				return err
-			}
-			have = next
-		}
-	}
-	if !filled {
-		return fmt.Errorf("a transaction of %d bytes, as the socket takes only %d; %w", size, room, errTooLarge)
-	}
-	return k.commit(difference(have, t.want))
 }

@@ -2,6 +2,8 @@ package nft_test
 
 import (
 	"fmt"
+	"regexp"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -26,36 +28,91 @@ func manyRanges(n int) addrset.Set {
 	return addrset.MustParse(texts...)
 }
 
-func TestNewSetsLoadThroughASmallSocket(t *testing.T) {
+// inUse returns the IPv4 set that the rules drop by, as its name and the number of its ranges. It returns no name if there are no rules.
+func (d *device) inUse() (name string, ranges int) {
+	listing := d.nft("list table inet sluice")
+	if found := regexp.MustCompile(`ip saddr @(\S+)`).FindStringSubmatch(listing); found != nil && strings.Contains(listing, "hook input") {
+		_, elements, _ := strings.Cut(listing, "set "+found[1]+" {")
+		elements, _, _ = strings.Cut(elements, "}")
+		return found[1], strings.Count(elements, ".0/25")
+	}
+	return "", 0
+}
+
+func TestLargeSetsLoadAndChangeThroughASmallSocket(t *testing.T) {
+	t.Parallel()
 	d := newDevice(t)
 	d.LimitBatches(64 << 10)
 	rules := nft.Lower(load(t, withGroup).Devices["d"].Program)
-	d.apply(rules.WithMembers(program.Members{"g": manyRanges(20_000)}))
-	want := strings.Join(d.listing(), "\n")
-	if n := strings.Count(want, ".0/25"); n != 20_000 {
-		t.Errorf("%d of 20000 ranges read back", n)
-	}
-
-	// A set that rules refer to is never changed by halves.
-	_, err := d.Apply(rules.WithMembers(program.Members{"g": manyRanges(10)}))
-	if err == nil || !strings.Contains(err.Error(), "net.core.wmem_max") || strings.Join(d.listing(), "\n") != want {
-		t.Errorf("a change too large for one transaction gave %v, or changed the rules", err)
+	was := 0
+	for _, n := range []int{4000, 10, 3000} {
+		batches := 0
+		d.AfterEachBatch(func() {
+			batches++
+			if _, ranges := d.inUse(); ranges != was && ranges != n {
+				t.Errorf("on the way from %d ranges to %d, packets met %d", was, n, ranges)
+			}
+		})
+		d.apply(rules.WithMembers(program.Members{"g": manyRanges(n)}))
+		if name, ranges := d.inUse(); name != "group_g_v4" || ranges != n || batches < 2 || strings.Contains(d.nft("list table inet sluice"), ".next") {
+			t.Errorf("after %d batches, %s has %d of %d ranges, or a copy is left", batches, name, ranges, n)
+		}
+		if was = n; must(d.Drift()) != "" {
+			t.Error("its own batches were taken for drift")
+		}
 	}
 }
 
-func TestThousandsOfRulesInOneTransaction(t *testing.T) {
+func TestAProcessThatDiesBetweenBatchesLeavesNothingInTheWay(t *testing.T) {
+	t.Parallel()
+	rules := nft.Lower(load(t, withGroup).Devices["d"].Program)
+	few, many := rules.WithMembers(program.Members{"g": manyRanges(10)}), rules.WithMembers(program.Members{"g": manyRanges(4000)})
+	for last := 1; last <= 5; last++ {
+		d := newDevice(t)
+		d.apply(few)
+		d.LimitBatches(64 << 10)
+		batches, died := 0, make(chan struct{})
+		d.AfterEachBatch(func() {
+			if batches++; batches == last {
+				runtime.Goexit()
+			}
+		})
+		go func() {
+			defer close(died)
+			t.Error("it outlived batch", last, must(d.Apply(many)))
+		}()
+		<-died
+		d.reopen()
+		d.LimitBatches(64 << 10)
+		d.apply(many)
+		if name, ranges := d.inUse(); name != "group_g_v4" || ranges != 4000 || strings.Contains(d.nft("list table inet sluice"), ".next") {
+			t.Errorf("after a death at batch %d, %s has %d ranges, or a copy is left", last, name, ranges)
+		}
+	}
+}
+
+func TestThousandsOfRulesThatFormNoMap(t *testing.T) {
+	t.Parallel()
 	d := newDevice(t)
-	var policy strings.Builder
-	policy.WriteString(withGroup)
-	for i := range 5000 {
-		fmt.Fprintf(&policy, "  - {action: accept, source: net, dest: fw, service: tcp/%d}\n", i+1)
+	d.LimitBatches(64 << 10)
+	with := func(first int) *nft.Ruleset {
+		var policy strings.Builder
+		policy.WriteString(withGroup)
+		for i := range 1000 {
+			fmt.Fprintf(&policy, "  - {action: accept, source: net, dest: fw, service: tcp/%d-%d}\n", first+20*i, first+20*i+10)
+		}
+		return nft.Lower(load(t, policy.String()).Devices["d"].Program)
 	}
-	rules := nft.Lower(load(t, policy.String()).Devices["d"].Program)
-	if _, err := d.Apply(rules); err != nil && strings.Contains(err.Error(), "wmem_max") {
-		t.Skip("this user namespace's sockets are too small:", err)
-	}
-	if n := strings.Count(d.nft("list table inet sluice"), " comment "); n != rules.Rules() || n < 5000 {
+	rules := with(1)
+	d.apply(rules)
+	want := strings.Join(d.listing(), "\n")
+	if n := strings.Count(want, " comment "); n != rules.Rules() || n < 1000 {
 		t.Errorf("%d of %d rules read back", n, rules.Rules())
+	}
+
+	// A chain that packets reach is never changed by halves.
+	if _, err := d.Apply(with(2)); err == nil || !strings.Contains(err.Error(), "net.core.wmem_max") || strings.Join(d.listing(), "\n") != want {
+		t.Errorf("a change too large for one transaction gave %v, or changed the rules", err)
 	}
 }
 

@@ -28,8 +28,9 @@ const (
 )
 
 // Lower returns the ruleset that runs a program. Its live groups are empty: see WithMembers.
-func Lower(p *program.Program) *Ruleset {
-	b := newBuilder()
+func Lower(p *program.Program) *Ruleset { return newBuilder().lower(p) }
+
+func (b *builder) lower(p *program.Program) *Ruleset {
 	b.bridges = p.Builtins.Bridges
 	b.lowerFilter(p)
 	b.lowerTrial(p)
@@ -50,6 +51,7 @@ func (b *builder) newTable(name string, t *program.Table, plainly func(packet.Ac
 	return &tableBuilder{
 		builder: b, name: name, table: t, index: program.NewIndex(t), plainly: plainly,
 		finish: func(c program.Case) []stmt { return []stmt{plainly(c.Action).stmt()} },
+		decide: func(c program.Case, _ packet.Proto) verdict { return plainly(c.Action) },
 		pairs:  map[[2]string]verdict{}, froms: map[string]verdict{},
 	}
 }
@@ -103,8 +105,10 @@ func (b *builder) router(name string, table *program.Table) func(path) verdict {
 	tables := map[string]*tableBuilder{}
 	return func(p path) verdict {
 		if view := b.on(p); tables[p.view()] == nil {
-			tables[p.view()] = view.newTable(name+p.view(), table, view.filterVerdict)
-			tables[p.view()].finish = func(c program.Case) []stmt { return []stmt{countAs(c.ID), view.ruleVerdict(c.Rule).stmt()} }
+			t := view.newTable(name+p.view(), table, view.filterVerdict)
+			t.finish = func(c program.Case) []stmt { return []stmt{countAs(c.ID), view.ruleVerdict(c.Rule).stmt()} }
+			t.decide = func(c program.Case, _ packet.Proto) verdict { return view.ruleVerdict(c.Rule) }
+			t.counts, tables[p.view()] = true, t
 		}
 		return tables[p.view()].route(p.srcOwn, p.dstOwn)
 	}
@@ -181,6 +185,7 @@ func (b *builder) lowerNAT(p *program.Program) {
 	table := func(stage program.Stage) *tableBuilder {
 		t := b.newTable(stage.String(), p.Tables[stage], func(packet.Action) verdict { return accept })
 		t.finish = func(c program.Case) []stmt { return []stmt{countAs(c.ID), translate(c.Action)} }
+		t.decide, t.counts = b.translation, true
 		return t
 	}
 	if t := table(program.DNAT); len(t.table.Rules) > 0 {
@@ -195,6 +200,19 @@ func (b *builder) lowerNAT(p *program.Program) {
 			newRule("", sentByOwn, t.route(true, false).stmt()),
 			newRule("", t.route(false, false).stmt()))...)
 	}
+}
+
+// translation returns the way to a chain that translates as a case does, since a map can only give verdicts.
+func (b *builder) translation(c program.Case, proto packet.Proto) verdict {
+	var known []stmt // The map has settled these, but nft wants them in the same rule.
+	if c.Action.To.IsValid() {
+		known = append(known, isFamily(packet.FamilyOf(c.Action.To.Addr())))
+	}
+	if c.Action.Port != 0 {
+		known = append(known, isProto(proto))
+	}
+	only := newRule("", append(known, translate(c.Action))...)
+	return b.sharedChain("translate/"+only.key, func() []rule { return []rule{only} })
 }
 
 func (b *builder) lowerMSS(clamps []program.Clamp) {

@@ -116,7 +116,8 @@ func (b *builder) matchPorts(f field, ports packet.Ranges) []stmt {
 		name = digest(name, keyDigits)
 	}
 	return []stmt{f.in(b.sharedSet("ports_"+name, func() *set {
-		s := &set{key: portKey, flags: unix.NFT_SET_INTERVAL, elements: make([]element, len(ports))}
+		s := &set{key: portKey, flags: unix.NFT_SET_INTERVAL}
+		s.elements = make([]element, len(ports))
 		for i, r := range ports {
 			copy(s.elements[i].first[:], be16(r.First))
 			copy(s.elements[i].last[:], be16(r.Last))

@@ -48,7 +48,7 @@ func NewBlocks(blocks []Block) *Blocks {
 	blocks = slices.SortedFunc(slices.Values(blocks), func(a, b Block) int { return cmp.Compare(end(b), end(a)) })
 	out := new(Blocks)
 	for i, f := range packet.Families {
-		out.sets[i] = &set{key: addrKey(f), flags: unix.NFT_SET_INTERVAL | unix.NFT_SET_TIMEOUT, elements: firstToCover(blocks, f)}
+		out.sets[i] = &set{key: addrKey(f), flags: unix.NFT_SET_INTERVAL | unix.NFT_SET_TIMEOUT, contents: contents{elements: firstToCover(blocks, f)}}
 	}
 	return out
 }

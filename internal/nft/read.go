@@ -1,6 +1,7 @@
 package nft
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"slices"
@@ -8,6 +9,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"sluice/internal/addrset"
 )
 
 // generation returns the number that the kernel raises with every change to any table.
@@ -39,8 +42,17 @@ func (s *socket) tableFlags() (flags uint64, exists bool, err error) {
 	return flags, exists, err
 }
 
-// setCount is the attribute in which recent kernels say how many elements a set has.
-const setCount = 20
+// Attributes that package unix has no names for. Only recent kernels give setCount, the number of a set's elements.
+const (
+	tableHandle        = 4
+	elementExpressions = 11
+	setHandle          = 16
+	setExpression      = 17
+	setCount           = 20
+)
+
+// unreadable is the number of ranges from which filling a set afresh is far quicker than reading it, as that takes quadratic time.
+const unreadable = 150_000
 
 // read returns what the kernel has of the table, or nil if there is none. Only the rules and sets that
 // one of two rulesets has are looked into, and of those not the sets that trusted can stand in for.
@@ -76,12 +88,7 @@ func (s *socket) read(was, want *Ruleset, trusted func(name string, count uint64
 			}
 		}),
 		s.dump(unix.NFT_MSG_GETSET, "", func(a attributes) {
-			found := &set{flags: uint32(a.number(unix.NFTA_SET_FLAGS))}
-			for _, key := range []keyType{ipv4Key, ipv6Key, portKey, ifnameKey} {
-				if uint64(key.id) == a.number(unix.NFTA_SET_KEY_TYPE) {
-					found.key = key
-				}
-			}
+			found := &set{key: concatenation(keyParts(uint32(a.number(unix.NFTA_SET_KEY_TYPE)))), flags: uint32(a.number(unix.NFTA_SET_FLAGS))}
 			// An anonymous set goes with the foreign rule that it is part of.
 			if !found.is(unix.NFT_SET_ANONYMOUS) {
 				name := a.text(unix.NFTA_SET_NAME)
@@ -99,7 +106,7 @@ func (s *socket) read(was, want *Ruleset, trusted func(name string, count uint64
 		}
 		if same := trusted(name, counts[name]); same != nil && same.key == found.key && same.flags == found.flags {
 			r.sets[name] = same
-		} else {
+		} else if found.tangled = wanted.isOfAddrs() && wanted.len() >= unreadable; !found.tangled && found.key == wanted.key {
 			err = s.readElements(name, found, wanted)
 		}
 	}
@@ -116,42 +123,70 @@ func (s *socket) handles(chain string) (handles []uint64, err error) {
 
 // bound is an element as the kernel has it: the start of a range, or the key after its end.
 type bound struct {
-	element
+	key    [16]byte
 	starts int
+	// detail has its verdict and its end in time. It is nil in a set of addresses, which may have millions.
+	detail *element
+}
+
+func (s *socket) eachElement(set string, each func(attributes)) error {
+	return s.dump(unix.NFT_MSG_GETSETELEM, set, func(a attributes) {
+		for _, e := range a.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).all() {
+			each(e)
+		}
+	})
+}
+
+func elementKey(e attributes) []byte { return e.get(unix.NFTA_SET_ELEM_KEY).get(unix.NFTA_DATA_VALUE) }
+
+func elementComment(e attributes) string {
+	comment := e.text(unix.NFTA_SET_ELEM_USERDATA)
+	return comment[min(len(comment), 2):]
+}
+
+func elementDetail(e attributes) (detail element) {
+	if e.get(unix.NFTA_SET_ELEM_EXPIRATION) != nil {
+		until, _ := time.Parse(deadlineLayout, elementComment(e)) // Any other time makes it differ.
+		detail.until = until.UnixMilli()
+	}
+	if v := e.get(unix.NFTA_SET_ELEM_DATA).get(unix.NFTA_DATA_VERDICT); v != nil {
+		detail.verdict.chain = v.text(unix.NFTA_VERDICT_CHAIN)
+		for word, code := range verdictCodes {
+			if int32(code) == int32(v.number(unix.NFTA_VERDICT_CODE)) {
+				detail.verdict.word = word
+			}
+		}
+	}
+	return detail
 }
 
 func (s *socket) readElements(name string, into, want *set) error {
+	if want.ofRules {
+		return s.readRuleMap(name, into)
+	}
 	var bounds []bound
-	err := s.dump(unix.NFT_MSG_GETSETELEM, name, func(a attributes) {
-		for _, e := range a.get(unix.NFTA_SET_ELEM_LIST_ELEMENTS).all() {
-			b := bound{starts: 1 - int(e.number(unix.NFTA_SET_ELEM_FLAGS)&unix.NFT_SET_ELEM_INTERVAL_END)}
-			key := e.get(unix.NFTA_SET_ELEM_KEY).get(unix.NFTA_DATA_VALUE)
-			into.tangled = into.tangled || copy(b.first[:], key) == 0 // A catch-all element has no key.
-			if comment := e.text(unix.NFTA_SET_ELEM_USERDATA); e.get(unix.NFTA_SET_ELEM_EXPIRATION) != nil {
-				until, _ := time.Parse(deadlineLayout, comment[min(len(comment), 2):]) // Any other time makes it differ.
-				b.until = until.UnixMilli()
-			}
-			if v := e.get(unix.NFTA_SET_ELEM_DATA).get(unix.NFTA_DATA_VERDICT); v != nil {
-				b.verdict.chain = v.text(unix.NFTA_VERDICT_CHAIN)
-				for word, code := range verdictCodes {
-					if int32(code) == int32(v.number(unix.NFTA_VERDICT_CODE)) {
-						b.verdict.word = word
-					}
-				}
-			}
-			bounds = append(bounds, b)
+	err := s.eachElement(name, func(e attributes) {
+		b := bound{starts: 1 - int(e.number(unix.NFTA_SET_ELEM_FLAGS)&unix.NFT_SET_ELEM_INTERVAL_END)}
+		into.tangled = into.tangled || copy(b.key[:], elementKey(e)) == 0 // A catch-all element has no key.
+		if !into.isOfAddrs() {
+			b.detail = new(elementDetail(e))
 		}
+		bounds = append(bounds, b)
 	})
-	slices.SortFunc(bounds, func(a, b bound) int { return cmp.Or(byFirst(a.element, b.element), a.starts-b.starts) })
+	slices.SortFunc(bounds, func(a, b bound) int { return cmp.Or(bytes.Compare(a.key[:], b.key[:]), a.starts-b.starts) })
 
 	// nft itself marks the gap below the first range with an end at zero, which is in the way only of a range from zero.
-	if len(bounds) > 0 && bounds[0] == (bound{}) {
+	if len(bounds) > 0 && bounds[0].key == [16]byte{} && bounds[0].starts == 0 {
 		bounds = bounds[1:]
-		into.tangled = into.tangled || len(want.elements) > 0 && want.elements[0].first == [16]byte{}
+		into.tangled = into.tangled || want.len() > 0 && want.at(0).first == [16]byte{}
 	}
+	var ranges []addrset.Range
 	for ; len(bounds) > 0; bounds = bounds[1:] {
-		e := bounds[0].element
-		into.tangled = into.tangled || bounds[0].starts == 0
+		var e element
+		if bounds[0].detail != nil {
+			e = *bounds[0].detail
+		}
+		e.first, into.tangled = bounds[0].key, into.tangled || bounds[0].starts == 0
 		switch {
 		case !into.is(unix.NFT_SET_INTERVAL):
 			e.last = e.first
@@ -159,10 +194,33 @@ func (s *socket) readElements(name string, into, want *set) error {
 			e.last, _ = step([16]byte{}, into.key, -1)
 		default:
 			bounds = bounds[1:]
-			e.last, _ = step(bounds[0].first, into.key, -1)
+			e.last, _ = step(bounds[0].key, into.key, -1)
 			into.tangled = into.tangled || bounds[0].starts == 1
 		}
-		into.elements = append(into.elements, e)
+		if !into.isOfAddrs() {
+			into.elements = append(into.elements, e)
+		} else if r := e.addrs(into.key); r.IsValid() {
+			ranges = append(ranges, r)
+		} else {
+			into.tangled = true
+		}
 	}
+	into.addrs = addrset.New(ranges...)
+	into.tangled = into.tangled || into.addrs.Len() != len(ranges) // Some of them touch.
+	return err
+}
+
+func (s *socket) readRuleMap(name string, into *set) error {
+	into.ofRules = true
+	err := s.eachElement(name, func(e attributes) {
+		found := elementDetail(e)
+		found.tuple, found.comment = string(elementKey(e)), elementComment(e)
+		// Any statement but a counter could keep the element from matching.
+		kind := e.get(unix.NFTA_SET_ELEM_EXPR).text(unix.NFTA_EXPR_NAME)
+		into.tangled = into.tangled || found.tuple == "" || kind != "" && kind != "counter" || e.get(elementExpressions) != nil
+		into.elements = append(into.elements, found)
+	})
+	slices.SortFunc(into.elements, byFirst)
+	into.elements = slices.Compact(into.elements) // A hash table that is growing may show an element twice.
 	return err
 }

@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
@@ -82,35 +83,102 @@ func addrKey(f packet.Family) keyType {
 	return ipv6Key
 }
 
+// partBits is how much of a concatenation's id each part takes.
+const partBits = 6
+
+// concatenation returns the type of keys that have several parts, each padded to four bytes.
+func concatenation(parts []keyType) (key keyType) {
+	if len(parts) == 1 {
+		return parts[0]
+	}
+	names := make([]string, len(parts))
+	for i, part := range parts {
+		key.id, key.size, names[i] = key.id<<partBits|part.id, key.size+part.padded(), part.name
+	}
+	key.name = strings.Join(names, " . ")
+	return key
+}
+
+func (k keyType) padded() uint32 { return (k.size + 3) &^ 3 }
+
+// keyParts takes a type's id apart. It returns nothing for a type that Sluice never uses.
+func keyParts(id uint32) (parts []keyType) {
+	known := []keyType{ipv4Key, ipv6Key, portKey, ifnameKey}
+	for ; id != 0; id >>= partBits {
+		i := slices.IndexFunc(known, func(k keyType) bool { return k.id == id&(1<<partBits-1) })
+		if i < 0 {
+			return nil
+		}
+		parts = slices.Insert(parts, 0, known[i])
+	}
+	return parts
+}
+
 type set struct {
 	key   keyType
 	flags uint32
-	// elements are sorted and disjoint. Those of a set that rules fill are not tracked.
-	elements []element
+	// The contents of a set that rules fill are not tracked.
+	contents
 
-	// live is the group whose members belong here, and members what they were last taken to be.
-	live    string
-	members addrset.Set
-	// tangled marks a set read from the kernel whose elements do not pair up into ranges.
+	// live is the group whose members belong here.
+	live string
+	// ofRules marks a map whose elements stand for rules, and counts says that each has a counter.
+	ofRules, counts bool
+	// tangled marks a set in the kernel that has to be filled afresh: its elements are not ones that
+	// Sluice could have put there, or are too many to read.
 	tangled bool
 }
 
 func (s *set) is(flag uint32) bool { return s.flags&flag != 0 }
 
+// isOfAddrs reports whether the set holds addresses and no more than that.
+func (s *set) isOfAddrs() bool {
+	return s.flags == unix.NFT_SET_INTERVAL && (s.key == ipv4Key || s.key == ipv6Key)
+}
+
+// contents are sorted and disjoint elements. A set of addresses has them as addrs, which it shares
+// with its group, and every other set has them as elements.
+type contents struct {
+	addrs    addrset.Set
+	elements []element
+}
+
+func (c contents) len() int { return c.addrs.Len() + len(c.elements) }
+
+func (c contents) at(i int) element {
+	if c.elements != nil {
+		return c.elements[i]
+	}
+	r := c.addrs.Ranges()[i]
+	return element{first: addrBytes(r.From()), last: addrBytes(r.To())}
+}
+
+func (c contents) equal(o contents) bool {
+	return c.addrs.Equal(o.addrs) && slices.Equal(c.elements, o.elements)
+}
+
 // element is a range of keys, left-aligned, with a verdict if it is in a map.
 type element struct {
 	first, last [16]byte
-	verdict     verdict
+	// tuple is the key of an element in a map of rules, which has a comment too, and no range.
+	tuple, comment string
+	verdict        verdict
 	// until is when the element ends, in Unix milliseconds, or zero for never.
 	until int64
 }
 
-func byFirst(a, b element) int { return bytes.Compare(a.first[:], b.first[:]) }
+func byFirst(a, b element) int {
+	if a.tuple != b.tuple {
+		return strings.Compare(a.tuple, b.tuple)
+	}
+	return bytes.Compare(a.first[:], b.first[:])
+}
 
 func addrElements(addrs addrset.Set, v verdict) []element {
 	elements := make([]element, addrs.Len())
-	for i, r := range addrs.Ranges() {
-		elements[i] = element{first: addrBytes(r.From()), last: addrBytes(r.To()), verdict: v}
+	for i := range elements {
+		elements[i] = contents{addrs: addrs}.at(i)
+		elements[i].verdict = v
 	}
 	return elements
 }
@@ -131,17 +199,20 @@ func (e element) addrs(key keyType) addrset.Range {
 }
 
 func addrSet(f packet.Family, addrs addrset.Set) *set {
-	return &set{key: addrKey(f), flags: unix.NFT_SET_INTERVAL, elements: addrElements(f.Part(addrs), verdict{})}
+	return &set{key: addrKey(f), flags: unix.NFT_SET_INTERVAL, contents: contents{addrs: f.Part(addrs)}}
 }
 
 // WithMembers returns the ruleset with the live groups' sets filled. Rules and chains are shared.
 func (r *Ruleset) WithMembers(members program.Members) *Ruleset {
 	next := &Ruleset{sets: maps.Clone(r.sets), chains: r.chains}
 	for name, s := range r.sets {
+		if s.live == "" {
+			continue
+		}
 		family := map[keyType]packet.Family{ipv4Key: packet.IPv4, ipv6Key: packet.IPv6}[s.key]
-		if addrs := family.Part(members[s.live]); s.live != "" && !addrs.Equal(s.members) {
+		if addrs := family.Part(members[s.live]); !addrs.Equal(s.addrs) {
 			next.sets[name] = addrSet(family, addrs)
-			next.sets[name].live, next.sets[name].members = s.live, addrs
+			next.sets[name].live = s.live
 		}
 	}
 	return next

@@ -68,13 +68,15 @@ func (s *set) text(name string) string {
 	switch {
 	case s.is(unix.NFT_SET_INTERVAL):
 		out.WriteString("\t\tflags interval\n")
+	case s.counts:
+		out.WriteString("\t\tcounter\n")
 	case s.is(unix.NFT_SET_EVAL):
 		fmt.Fprintf(&out, "\t\tsize %d\n\t\tflags dynamic,timeout\n", limitedSources)
 	}
-	if len(s.elements) > 0 {
+	if s.len() > 0 {
 		out.WriteString("\t\telements = {\n")
-		for _, e := range s.elements {
-			out.WriteString("\t\t\t" + e.text(s.key) + ",\n")
+		for i := range s.len() {
+			out.WriteString("\t\t\t" + s.at(i).text(s.key) + ",\n")
 		}
 		out.WriteString("\t\t}\n")
 	}
@@ -82,10 +84,20 @@ func (s *set) text(name string) string {
 }
 
 func (e element) text(key keyType) (text string) {
-	switch key {
-	case ifnameKey:
+	switch {
+	case e.tuple != "":
+		var parts []string
+		rest := e.tuple
+		for _, part := range keyParts(key.id) {
+			var one element
+			copy(one.first[:], rest[:part.size])
+			one.last, rest = one.first, rest[min(int(part.padded()), len(rest)):]
+			parts = append(parts, one.text(part))
+		}
+		text = strings.Join(parts, " . ") + ` comment "` + e.comment + `"`
+	case key == ifnameKey:
 		text = `"` + string(bytes.TrimRight(e.first[:], "\x00")) + `"`
-	case portKey:
+	case key == portKey:
 		text = packet.Range{First: binary.BigEndian.Uint16(e.first[:]), Last: binary.BigEndian.Uint16(e.last[:])}.String()
 	default:
 		text = addrset.Format(e.addrs(key))
