@@ -16,6 +16,8 @@ import (
 	"testing"
 	"time"
 
+	"golang.org/x/text/encoding/unicode"
+
 	"sluice/internal/agent"
 	"sluice/internal/lab"
 )
@@ -227,6 +229,26 @@ func TestDamagedStateNeverOpensTheMachine(t *testing.T) {
 	s.serve()
 	s.await(lab.Settled(1))
 	s.onlySSH()
+}
+
+func TestARetiredMemberJoinsAgain(t *testing.T) {
+	s := newSite(t)
+	s.serve()
+	s.apply(zones + "devices: {web-*: {class: host, ephemeral: 2s}}")
+	join := []string{"agent", "--state", "edge", "--join-file", "token", "--name", "web-1"}
+	s.refused(s.edge, join, "token holds no token")
+	token := s.run("enroll", "web-*", "--uses", "2")
+	s.check(s.Write("token", must(unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String(token[:50]+"\r\n"+token[50:]))))
+	for i := range 2 {
+		p := must(s.Spawn(t.Context(), s.edge, "edge", join...))
+		s.await(lab.Settled(1))
+		if p.Kill(); i == 0 {
+			s.until("it has retired", func() bool { return !strings.Contains(s.run("status", "--json"), `"name": "web-1"`) })
+		}
+	}
+	if n := strings.Count(s.Log("edge"), "msg=enrolled device=web-1"); n != 2 {
+		t.Errorf("it enrolled %d times", n)
+	}
 }
 
 // smallDisk makes edge's state directory a file system of its own, and returns a file that can fill it.

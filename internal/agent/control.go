@@ -140,30 +140,35 @@ func (s stateDir) ask(ctx context.Context, r request) (*liveStatus, error) {
 	return &a.Status, nil
 }
 
-// command has the agent do something, or does it here if there is none. It reports whether there is one.
+// delegate sends a request to the agent, and returns its status. If there is none, it calls do and returns nil.
+func delegate(ctx context.Context, dir string, r request, log *slog.Logger, do func(*guard) error) (*liveStatus, error) {
+	for start := time.Now(); ; {
+		if status, err := stateDir(dir).ask(ctx, r); err != nil || status != nil {
+			return status, err
+		}
+		// Another command may have the directory, or an agent that is about to listen.
+		if err := withGuard(dir, log, shortestRest, do); !errors.Is(err, disk.ErrLocked) || time.Since(start) > commandPatience || ctx.Err() != nil {
+			return nil, err
+		}
+	}
+}
+
+// command has the agent do something, or does it here. It reports whether there is an agent.
 func command(ctx context.Context, dir string, r request, log *slog.Logger) (hasAgent bool, err error) {
 	if used, err := stateDir(dir).wasUsed(); err != nil {
 		return false, err
 	} else if !used {
 		return false, fmt.Errorf("no program has been applied to this machine (%s holds none); if its state is elsewhere, add --state", dir)
 	}
-	for start := time.Now(); ; {
-		if status, err := stateDir(dir).ask(ctx, r); err != nil || status != nil {
-			return true, err
-		}
-		err := withGuard(dir, log, shortestRest, func(g *guard) error {
-			if t, _ := g.state.trial(); t.awaitsConfirm() {
-				if _, err := g.tidy(ctx); err != nil {
-					return err
-				}
+	status, err := delegate(ctx, dir, r, log, func(g *guard) error {
+		if t, _ := g.state.trial(); t.awaitsConfirm() {
+			if _, err := g.tidy(ctx); err != nil {
+				return err
 			}
-			return g.do(r)
-		})
-		// Another command has the directory, or an agent that is about to listen.
-		if !errors.Is(err, disk.ErrLocked) || time.Since(start) > commandPatience || ctx.Err() != nil {
-			return false, err
 		}
-	}
+		return g.do(r)
+	})
+	return status != nil, err
 }
 
 // Pause stops filtering for a time, or until Resume if that is zero. It reports whether an agent is
@@ -183,14 +188,14 @@ func Load(ctx context.Context, dir string, log *slog.Logger) (rules Rules, err e
 	if used, err := stateDir(dir).wasUsed(); err != nil || !used {
 		return RulesAbsent, err
 	}
-	if status, _ := stateDir(dir).ask(ctx, request{}); status != nil {
-		return status.Rules, nil // The agent has seen to it.
-	}
-	err = withGuard(dir, log, commandPatience, func(g *guard) error {
+	status, err := delegate(ctx, dir, request{}, log, func(g *guard) error {
 		err := g.start(ctx)
 		rules = g.look().Rules
 		return err
 	})
+	if status != nil {
+		rules = status.Rules // The agent has seen to it.
+	}
 	return rules, err
 }
 

@@ -11,6 +11,9 @@ import (
 	"strings"
 	"time"
 
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
 	"sluice/internal/api"
 	"sluice/internal/disk"
 	"sluice/internal/pki"
@@ -24,12 +27,15 @@ func (c Config) token() (*api.JoinToken, error) {
 	text, flag := c.Join, "--join"
 	if c.JoinFile != "" {
 		data, err := os.ReadFile(c.JoinFile)
+		if err == nil {
+			data, _, err = transform.Bytes(unicode.BOMOverride(transform.Nop), data)
+		}
 		if errors.Is(err, fs.ErrNotExist) {
 			return nil, nil
 		} else if err != nil {
 			return nil, fmt.Errorf("--join-file: %w", err)
 		}
-		text, flag = strings.TrimPrefix(string(data), "\ufeff"), "--join-file "+c.JoinFile
+		text, flag = string(data), "--join-file "+c.JoinFile
 	}
 	if strings.TrimSpace(text) == "" {
 		return nil, nil
