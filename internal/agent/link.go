@@ -228,10 +228,8 @@ func (l *link) reachable(ctx context.Context) error {
 			case <-ctx.Done():
 			}
 			for range 2 {
-				conn, err := api.NewClient([]string{server}, l.tls, "").Dial(ctx)
-				if failures[i] = err; err == nil {
+				if failures[i] = api.Probe(ctx, server, l.tls); failures[i] == nil {
 					reached(done)
-					_ = conn.Close() // The handshake was the whole point.
 					return
 				}
 			}
