@@ -244,9 +244,9 @@ func (s *session) printLocalStatus(status agent.Status, state string) {
 	row("Rules", "%s", rulesWords[status.Rules])
 	switch {
 	case status.Paused && status.Pause.Until.IsZero():
-		row("Paused", "since %s: nothing is filtered until %q", relative(status.Pause.Since), inState("sluice resume", state))
+		row("Paused", "%s: nothing is filtered until %q", relative(status.Pause.Since), inState("sluice resume", state))
 	case status.Paused:
-		row("Paused", "since %s: nothing is filtered; ends %s", relative(status.Pause.Since), relative(status.Pause.Until))
+		row("Paused", "%s: nothing is filtered; ends %s", relative(status.Pause.Since), relative(status.Pause.Until))
 	}
 	if !status.ConfirmBy.IsZero() {
 		row("On trial", "due to be undone %s, unless you run %q", relative(status.ConfirmBy), inState("sluice confirm", state))
