@@ -57,6 +57,9 @@ func (read Files) Lines(path string) ([]string, error) {
 		return nil, fmt.Errorf("%s: the file's encoding is broken; save it as UTF-8", path)
 	}
 	lines := strings.Split(strings.NewReplacer("\r\n", "\n").Replace(string(data)), "\n")
+	if len(lines) == 1 && strings.Contains(lines[0], "\r") {
+		return nil, fmt.Errorf("%s: its lines end in carriage returns alone, so the firewall reads it as one line; save it with line feeds", path)
+	}
 	for i, line := range lines {
 		if !utf8.ValidString(line) {
 			lines[i], _ = charmap.ISO8859_1.NewDecoder().String(line) // Every byte is a character.

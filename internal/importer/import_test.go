@@ -228,9 +228,9 @@ func TestTextStaysText(t *testing.T) {
 func TestReadingIsBounded(t *testing.T) {
 	fanOut := func(name, line string) (archive string) {
 		for i := range 9 {
-			archive += fmt.Sprintf(name, i) + strings.Repeat(fmt.Sprintf(line, i+1, i), 30)
+			archive += fmt.Sprintf(name, i) + strings.Repeat(fmt.Sprintf(line, i+1, i), 30) + strings.Repeat("\n", 999)
 		}
-		return archive + fmt.Sprintf(name, 9)
+		return archive + fmt.Sprintf(name, 9) + strings.Repeat("\n", 999)
 	}
 	for _, c := range [][3]string{
 		{"shorewall", "-- shorewall/rules --\nINCLUDE rules\n", "includes itself"},
@@ -250,6 +250,9 @@ func TestReadingIsBounded(t *testing.T) {
 	}
 	if r := run(t, "shorewall/params", "A=xx\n"+strings.Repeat("A=$A$A\n", 40)); len(r.Omissions) == 0 {
 		t.Error("a variable that doubles forty times is not refused")
+	}
+	if _, err := importer.Files(func(string) ([]byte, error) { return []byte("# a\rDROP net fw\r"), nil }).Lines("rules"); err == nil {
+		t.Error("lines that end in carriage returns are read as one comment")
 	}
 	if _, err := importer.Disk(os.DevNull); err == nil {
 		t.Error("a device is read")

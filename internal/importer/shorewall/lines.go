@@ -116,6 +116,10 @@ func (s *scanner) scan(path string, depth int) {
 	var start importer.Pos
 	for i := 0; i < len(lines) && s.fatal == nil; i++ {
 		raw, at := lines[i], importer.Pos{File: path, Line: i + 1}
+		if raw == "" && pending.Len() == 0 {
+			s.remarks.endBlock()
+			continue
+		}
 		active := len(conditions) == 0 || conditions[len(conditions)-1].active
 		m := directive.FindStringSubmatch(raw)
 		if m == nil && pending.Len() == 0 {
@@ -275,7 +279,7 @@ var (
 func (r *remarks) add(raw string) {
 	switch text := importer.Remark(raw); {
 	case !strings.Contains(raw, "#") || strings.Contains(raw, "########"):
-		r.block, r.inNotice, r.afterHeading = len(r.lines), false, false
+		r.endBlock()
 	case notice.MatchString(text):
 		r.lines, r.inNotice = r.lines[:r.block], true
 	case heading.MatchString(text):
@@ -285,6 +289,8 @@ func (r *remarks) add(raw string) {
 		r.lines, r.afterHeading = append(r.lines, text), false
 	}
 }
+
+func (r *remarks) endBlock() { r.block, r.inNotice, r.afterHeading = len(r.lines), false, false }
 
 func (r *remarks) take() []string {
 	lines := r.lines

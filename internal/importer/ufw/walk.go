@@ -26,7 +26,11 @@ type walker struct {
 	err         error
 }
 
-const maxDepth = 16
+const (
+	maxDepth = 16
+	// callCost is charged for entering a chain, since that is what multiplies.
+	callCost = 20
+)
 
 func (r *ruleset) walk(table, hook string, flows importer.Flows) ([]outcome, error) {
 	w := &walker{ruleset: r, table: table, hook: hook}
@@ -38,7 +42,7 @@ func (r *ruleset) walk(table, hook string, flows importer.Flows) ([]outcome, err
 func (w *walker) chain(name string, flows []importer.Flows, from outcome, depth int) {
 	for _, line := range w.chains[chainName{w.table, name}] {
 		if w.budget -= len(flows); w.budget < 0 || depth > maxDepth {
-			w.err = cmp.Or(w.err, fmt.Errorf("%s: chains call each other more than %d deep or %d times; check them for a loop", line.Pos, maxDepth, maxSteps))
+			w.err = cmp.Or(w.err, fmt.Errorf("%s: chains call each other more than %d deep, or too often; check them for a loop", line.Pos, maxDepth))
 		}
 		if w.err != nil {
 			return
@@ -59,6 +63,7 @@ func (w *walker) chain(name string, flows []importer.Flows, from outcome, depth 
 			if len(line.words) == 2 {
 				here.rule = from.rule // It only joins two chains.
 			}
+			w.budget -= callCost
 			w.chain(here.target, matched, here, depth+1)
 		} else if here.target != "RETURN" {
 			for _, here.Flows = range matched {
