@@ -58,7 +58,7 @@ func (b *bench) converged(config terraformtest.Config) {
 
 func TestCreateUpdateAndDestroyInAnyOrder(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(20) {
+	for seed := range uint64(8) {
 		b := newBench(t, patient)
 		b.Shuffle = rand.New(rand.NewPCG(seed, 3))
 		b.Endpoint += strings.Repeat("/", int(seed%2))

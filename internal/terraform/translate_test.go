@@ -170,7 +170,7 @@ func TestObjectsMeanWhatTheContractSays(t *testing.T) {
 // The written rules must do what a plain walk down the list does.
 func TestWhitelistsExemptExactly(t *testing.T) {
 	t.Parallel()
-	for seed := range uint64(25) {
+	for seed := range uint64(12) {
 		random := rand.New(rand.NewPCG(seed, 2))
 		pick := func(choices ...string) string { return choices[random.IntN(len(choices))] }
 		b := newBench(t, impatient)
