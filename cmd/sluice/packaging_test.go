@@ -12,7 +12,9 @@ import (
 	"sluice/internal/lab"
 )
 
-func packaged(name string) string { return string(must(os.ReadFile(filepath.Join("../../packaging", name)))) }
+func packaged(name string) string {
+	return string(must(os.ReadFile(filepath.Join("../../packaging", name))))
+}
 
 // verifyBoot has systemd judge the units as part of a boot, among the machine's own, and returns its complaints.
 func verifyBoot(t *testing.T, edit *strings.Replacer) string {
