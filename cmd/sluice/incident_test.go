@@ -97,7 +97,9 @@ func TestLogCountersAndMetrics(t *testing.T) {
 		}
 		return byLine
 	}
-	s.until("both devices have counted", func() bool { return hits("core")[15] > 0 && hits("edge")[16] > 0 && hits("edge")[19] > 0 && hits("core")[19] > 0 })
+	s.until("both devices have counted", func() bool {
+		return hits("core")[15] > 0 && hits("edge")[16] > 0 && hits("edge")[19] > 0 && hits("core")[19] > 0
+	})
 	if fleet, unused := hits(), hits("--unused"); fleet[15] != hits("edge")[15]+hits("core")[15] || hits("edge")[19] > hits("core")[19] || len(unused) != 3 {
 		t.Errorf("the hits by line are %v, and %v never matched", fleet, unused)
 	}

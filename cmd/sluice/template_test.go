@@ -99,7 +99,9 @@ func TestMachinesOfATemplateComeAndGo(t *testing.T) {
 	for _, n := range doomed {
 		s.agents[n.Name].Kill()
 	}
-	s.await(func(st api.Status) bool { return lab.Settled(1+len(survivors))(st) && len(st.Devices) == 1+len(survivors) })
+	s.await(func(st api.Status) bool {
+		return lab.Settled(1+len(survivors))(st) && len(st.Devices) == 1+len(survivors)
+	})
 	lap(fmt.Sprint(len(doomed), " machines die and retire, and the fleet converges"))
 
 	plan := ask[api.Plan](s, "apply", s.write(webAndDB("tcp/1002, tcp/1003", "tcp/1003")), "--yes", "--wait")

@@ -158,7 +158,7 @@ func (r *replica) run(ctx context.Context) error {
 		}
 		switch {
 		case ctx.Err() != nil:
-			return nil
+			return nil //nolint:nilerr // Being told to stop is no failure.
 		case !r.store.Shared():
 			return err
 		case errors.Is(err, errReplicasChanged):
