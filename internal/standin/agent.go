@@ -131,16 +131,21 @@ func (a *agent) session(ctx context.Context) (opened bool) {
 	return opened
 }
 
+// probing keeps the checks of contact within the descriptors that one process has left.
+var probing = make(chan struct{}, 1000)
+
 func (a *agent) take(ctx context.Context, h api.Handout) error {
 	var program struct{ Hash string }
 	if err := json.Unmarshal(h.Program, &program); err != nil {
 		return err
 	}
+	probing <- struct{}{}
 	// A real agent tries twice, and takes the program anyway if going back does not help.
 	if api.Probe(ctx, a.server, a.tls) != nil {
 		a.tally.failedProbes.Add(1)
 		_ = api.Probe(ctx, a.server, a.tls)
 	}
+	<-probing
 	a.tally.programs.Add(1)
 	return a.tell(ctx, func(r *api.Report) { r.Serial, r.Program = h.Serial, program.Hash })
 }

@@ -49,7 +49,7 @@ type tally struct{ online, programs, failedProbes atomic.Int64 }
 
 const (
 	port     = "7443"
-	patience = 5 * time.Minute
+	patience = 15 * time.Minute
 )
 
 func policyWith(staff, guest string) api.Proposal {
@@ -80,7 +80,7 @@ type run struct {
 
 // Measure runs a server from a binary, with its data in an empty directory, on the loopback
 // interface of this process's private network namespace. Both processes need a descriptor for each
-// agent, and another for each that is checking its contact.
+// agent, and some 1,500 more.
 func Measure(ctx context.Context, binary, dir string, agents int) (Result, error) {
 	if !lab.Isolated() {
 		return Result{}, errors.New("stand-in agents only run in a private network namespace")
