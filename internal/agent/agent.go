@@ -54,6 +54,7 @@ type agent struct {
 	trial   trial
 	handout *api.Handout
 	doubt   doubt
+	decoder program.Decoder
 
 	triedRejoin time.Time
 }

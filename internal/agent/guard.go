@@ -208,7 +208,7 @@ const (
 
 // watch repairs drift and ends what has run out, until the context ends. It calls alive after each round.
 func (g *guard) watch(ctx context.Context, alive func()) {
-	for {
+	for memory := new(tidier); ; memory.look() {
 		start := time.Now()
 		g.round()
 		alive()

@@ -65,16 +65,27 @@ func (t trial) isOpen() bool { return t.Program != nil && t.Refusal == "" }
 func (t trial) awaitsConfirm() bool { return t.isOpen() && !t.Deadline.IsZero() }
 
 // storedProgram is a program in its versioned form, which is checked when it is read.
-type storedProgram struct{ *program.Program }
+type storedProgram struct {
+	*program.Program
+	// encoded is that form, if it is at hand.
+	encoded []byte
+}
 
-func (p storedProgram) MarshalJSON() ([]byte, error) { return p.Encode(), nil }
+func (p storedProgram) MarshalJSON() ([]byte, error) {
+	if p.encoded != nil {
+		return p.encoded, nil
+	}
+	return p.Encode(), nil
+}
 
 func (p *storedProgram) UnmarshalJSON(data []byte) (err error) {
 	p.Program, err = program.Decode(data)
 	return err
 }
 
-func newFloor(serial uint64, p *program.Program) floor { return floor{serial, &storedProgram{p}} }
+func newFloor(serial uint64, p *program.Program) floor {
+	return floor{serial, &storedProgram{Program: p}}
+}
 
 // program returns nil for the zero floor.
 func (f floor) program() *program.Program {
@@ -134,10 +145,18 @@ func load[T any](s stateDir, file string, into *T) error {
 
 // saveTwice is for what the machine would be open without.
 func saveTwice[T any](s stateDir, file string, v T) error {
-	if err := disk.Save(s.path(file+spare), stateFormat, v); err != nil {
+	data, err := json.Marshal(v)
+	if err != nil {
 		return err
 	}
-	return disk.Save(s.path(file), stateFormat, v)
+	return s.saveJSONTwice(file, data)
+}
+
+func (s stateDir) saveJSONTwice(file string, data []byte) error {
+	if err := disk.SaveJSON(s.path(file+spare), stateFormat, data); err != nil {
+		return err
+	}
+	return disk.SaveJSON(s.path(file), stateFormat, data)
 }
 
 // loadEither reads what saveTwice wrote. With the error of a damaged file it returns the spare, if that is sound.
@@ -184,7 +203,14 @@ func (f *wholeFloor) UnmarshalJSON(data []byte) error {
 	return errors.New("it holds no program")
 }
 
-func (s stateDir) saveFloor(f floor) error { return saveTwice(s, floorFile, f) }
+// saveFloor puts the parts together itself, since package json would go through the whole program again.
+func (s stateDir) saveFloor(f floor) error {
+	encoded, err := f.Program.MarshalJSON()
+	if err != nil {
+		return err
+	}
+	return s.saveJSONTwice(floorFile, fmt.Appendf(nil, `{"serial":%d,"program":%s}`, f.Serial, encoded))
+}
 
 // trial returns the zero trial if there is none.
 func (s stateDir) trial() (t trial, err error) {

@@ -51,12 +51,12 @@ func (a *agent) takeHandout(ctx context.Context) bool {
 
 // read makes a handout the trial. One that this version cannot read changes nothing.
 func (a *agent) read(h *api.Handout) {
-	p, err := program.Decode(h.Program)
+	p, err := a.decoder.Decode(h.Program)
 	switch {
 	case err != nil:
 		a.fail(h.Serial, err)
 	case h.Serial != a.trial.Serial || p.Hash() != a.trial.Program.Hash():
-		a.trial, a.doubt = trial{floor: newFloor(h.Serial, p), Untouched: a.trial.Untouched}, doubt{}
+		a.trial, a.doubt = trial{floor: floor{h.Serial, &storedProgram{p, h.Program}}, Untouched: a.trial.Untouched}, doubt{}
 	}
 }
 

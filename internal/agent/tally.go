@@ -28,7 +28,9 @@ type tally struct {
 	// counters is replaced whole, and only if it has changed.
 	counters *api.Counters
 	// seen is each counter in the kernel as it was last added.
-	seen           map[string][2]uint64
+	seen map[string][2]uint64
+	// counted is the program that they were last added for.
+	counted        *program.Program
 	wouldDrop      map[packet.Flow]sampled
 	wouldDropTotal uint64
 	samples        uint64
@@ -99,6 +101,11 @@ func (t *tally) latest() *api.Counters {
 func (t *tally) add(p *program.Program, counters []nft.Counter, now time.Time) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	moved := func(c nft.Counter) bool { return t.seen[c.Place] != [2]uint64{c.Packets, c.Bytes} }
+	if p == t.counted && len(counters) == len(t.seen) && !slices.ContainsFunc(counters, moved) {
+		return
+	}
+	t.counted = p
 	before, rules := cmp.Or(t.counters, new(api.Counters)).Rules, map[string]api.Hits{}
 	for _, table := range p.Tables {
 		for _, r := range table.Rules {

@@ -64,7 +64,15 @@ func Save[T any](path string, format int, v T) error {
 	if err != nil {
 		return err
 	}
-	return Replace(path, func(w io.Writer) error { return json.NewEncoder(w).Encode(versioned{format, checksum(data), data}) })
+	return SaveJSON(path, format, data)
+}
+
+// SaveJSON is Save for a value that is valid JSON already, with no space around it.
+func SaveJSON(path string, format int, data []byte) error {
+	return Replace(path, func(w io.Writer) error {
+		_, err := fmt.Fprintf(w, `{"format":%d,"sum":%q,"data":%s}`+"\n", format, checksum(data), data)
+		return err
+	})
 }
 
 // ErrNewer marks a file that a later version of Sluice wrote.
