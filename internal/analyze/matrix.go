@@ -26,12 +26,14 @@ const (
 	// Unjudged is for zones whose flows no device sees, and TooCostly for those past the budget.
 	Unjudged  Extent = "unjudged"
 	TooCostly Extent = "too-costly"
+	// Pending is for a pair that has yet to be asked about.
+	Pending Extent = "pending"
 )
 
 // Passage is what may pass from one zone to another. It is judged like a test: by the devices that
 // bind either zone and the hosts at either end, all taken as enforcing, and for any members of live groups.
 type Passage struct {
-	Extent Extent `json:"extent" enum:"nothing,some,all,unjudged,too-costly"`
+	Extent Extent `json:"extent" enum:"nothing,some,all,unjudged,too-costly,pending"`
 	// Services has all that some flow may use. Narrowed says that not all of them pass between all addresses.
 	Services string `json:"services,omitempty"`
 	Narrowed bool   `json:"narrowed,omitempty"`
@@ -44,7 +46,7 @@ type Decider struct {
 	Verdict packet.Verb `json:"verdict"`
 	// Services are those that are left for the entry to decide there.
 	Services string `json:"services"`
-	// On has the devices and templates on which it does.
+	// On has the devices and templates on which it does, and those that run the same program.
 	On []string `json:"-"`
 }
 
@@ -98,7 +100,8 @@ func (r *Revision) kindsOf(devices []*policy.Device) (kinds [][]*policy.Device) 
 
 // between calls f with the ways in which devices see a pair's flows, and reports whether that stayed within the budget.
 func (m *Matrix) between(source, dest string, f func(paths, []crossing)) bool {
-	if m.space == nil {
+	fresh := m.space == nil
+	if fresh {
 		m.space = reach.NewSpace(flowset.DefaultBudget)
 	}
 	t := tester{paths: paths{m.space, m.revision, m.kinds}}
@@ -115,10 +118,11 @@ func (m *Matrix) between(source, dest string, f func(paths, []crossing)) bool {
 			f(t.paths, t.crossings(src.zone, dst.zone, flows, m.scope))
 		}
 	})
-	if err != nil {
-		m.space = nil
+	if err == nil {
+		return true
 	}
-	return err == nil
+	m.space = nil
+	return !fresh && m.between(source, dest, f) // Earlier pairs may have spent the budget.
 }
 
 // Passage says what may pass between two zones of the policy.
@@ -135,11 +139,11 @@ func (m *Matrix) Passage(source, dest string) (out Passage) {
 		}
 		switch {
 		case seen == flowset.Empty:
-			out.Extent = Unjudged
+			out = Passage{Extent: Unjudged}
 		case passing == flowset.Empty:
-			out.Extent = PassesNothing
+			out = Passage{Extent: PassesNothing}
 		case refused == flowset.Empty:
-			out.Extent = PassesAll
+			out = Passage{Extent: PassesAll}
 		default:
 			out = Passage{PassesSome, p.servicesOf(passing), p.Overlap(refused, p.anyAddress(passing))}
 		}
@@ -203,7 +207,7 @@ func (m *Matrix) Deciders(source, dest string, limit int) (out []Decider, omitte
 		entries := slices.SortedFunc(maps.Keys(found), func(a, b entry) int {
 			return cmp.Or(cmp.Compare(turn[a.pos], turn[b.pos]), cmp.Compare(a.verdict, b.verdict))
 		})
-		omitted = max(len(entries)-limit, 0)
+		out, omitted = nil, max(len(entries)-limit, 0)
 		for _, e := range entries[:len(entries)-omitted] {
 			d := Decider{Origin: found[e], Verdict: e.verdict, Services: p.servicesOf(flows[e])}
 			for kind := range on[e] {

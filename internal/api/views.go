@@ -164,6 +164,8 @@ type Matrix struct {
 	Omitted int      `json:"omitted"`
 	// Rows has a row for each source and, in it, a cell for each destination.
 	Rows [][]analyze.Passage `json:"rows"`
+	// Pending counts the cells that there was no time for. Asking again fills in more of them.
+	Pending int `json:"pending"`
 }
 
 // MatrixCell is one pair of zones, with the entries that decide about it.

@@ -9,6 +9,8 @@ import (
 	"io"
 	"net"
 	"os"
+	"slices"
+	"strconv"
 	"strings"
 
 	"sluice/internal/lab"
@@ -33,16 +35,19 @@ func Run(ctx context.Context, out io.Writer, keep bool) (int, error) {
 	if !keep {
 		return lab.Rerun()
 	}
-	// The one thing on the machine's own network: a loopback port, by which commands reach the kept server.
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
-	if err != nil {
-		return 0, err
+	// All that is on the machine's own network: two loopback ports, by which commands and a browser reach the kept server.
+	var doors [2]*os.File
+	for i := range doors {
+		listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
+		if err != nil {
+			return 0, err
+		}
+		doors[i], err = listener.(*net.TCPListener).File()
+		if err = errors.Join(err, listener.Close()); err != nil {
+			return 0, err
+		}
 	}
-	door, err := listener.(*net.TCPListener).File()
-	if err = errors.Join(err, listener.Close()); err != nil {
-		return 0, err
-	}
-	return lab.Rerun(door)
+	return lab.Rerun(doors[:]...)
 }
 
 // stage is the demo's fleet, and where it tells its story.
@@ -114,7 +119,13 @@ func (s *stage) show(ctx context.Context, args ...string) error {
 }
 
 func (s *stage) echo(args []string, out string) {
-	s.say("\n  $ sluice %s", strings.Join(args, " "))
+	words := slices.Clone(args)
+	for i, word := range words {
+		if strings.Contains(word, " ") {
+			words[i] = strconv.Quote(word)
+		}
+	}
+	s.say("\n  $ sluice %s", strings.Join(words, " "))
 	for line := range strings.Lines(out) {
 		s.say("%s", strings.TrimRight("  "+line, " \n"))
 	}
@@ -125,10 +136,10 @@ func (s *stage) start(ctx context.Context) error {
 	if err := errors.Join(s.Write("policy.yaml", startingPolicy), s.Write("asn.csv", asnTable("203.0.113.0,203.0.113.127"))); err != nil {
 		return err
 	}
-	if _, err := s.Serve(ctx, "--listen", serverAddress, "--asn-source", "asn.csv"); err != nil {
+	if _, err := s.Serve(ctx, "--listen", serverAddress, "--asn-source", "asn.csv", "--resolver", "127.0.0.1"); err != nil {
 		return err
 	}
-	_, err := s.Run(ctx, "apply", "policy.yaml", "--yes")
+	_, err := s.Run(ctx, "apply", "policy.yaml", "--yes", "--message", "Two firewalls and four zones")
 	for _, n := range []*lab.Node{s.edge, s.core} {
 		if err == nil {
 			s.agents[n], err = s.Agent(ctx, n)

@@ -34,7 +34,7 @@ func (s *stage) movePort(ctx context.Context) error {
 	if err = errors.Join(err, s.Write("policy.yaml", string(policy)+forge)); err != nil {
 		return err
 	}
-	if _, err := s.Run(ctx, "apply", "policy.yaml", "--yes"); err != nil {
+	if _, err := s.Run(ctx, "apply", "policy.yaml", "--yes", "--message", "Adopt git1"); err != nil {
 		return err
 	}
 	if s.agents[s.git], err = s.Agent(ctx, s.git); err != nil {

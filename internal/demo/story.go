@@ -38,14 +38,16 @@ func (s *stage) moveSubnet(ctx context.Context) error {
 	}
 	var probers []*lab.Prober
 	for _, f := range flows {
-		probers = append(probers, s.office.Keep(laptop, fmt.Sprintf("10.4.0.10:%d", f.port)))
+		prober := s.office.Keep(laptop, fmt.Sprintf("10.4.0.10:%d", f.port))
+		defer prober.Stop()
+		probers = append(probers, prober)
 	}
 
 	// Probes never pause. Even periods are the three steady states, and odd ones the changes between them.
 	periods := [][]lab.Tally{lab.Take(probers...)}
 	s.say("\nWe freeze core's agent, and apply the new policy.")
 	s.agents[s.core].Signal(syscall.SIGSTOP)
-	if err := s.show(ctx, "apply", "policy.yaml", "--yes"); err != nil {
+	if err := s.show(ctx, "apply", "policy.yaml", "--yes", "--message", "The laptop is a guest"); err != nil {
 		return err
 	}
 	if _, err := s.Await(ctx, lab.Only("core")); err != nil {

@@ -262,6 +262,9 @@ func (p *Process) Wait() error {
 // Signal sends a signal, unless the process has ended.
 func (p *Process) Signal(s syscall.Signal) { _ = p.cmd.Process.Signal(s) }
 
+// ID returns the process ID.
+func (p *Process) ID() int { return p.cmd.Process.Pid }
+
 // Kill ends the process and waits for that.
 func (p *Process) Kill() {
 	p.Signal(syscall.SIGKILL)

@@ -72,6 +72,20 @@ func (n *Node) Dial(ctx context.Context, from, to string) (conn net.Conn, err er
 	return conn, err
 }
 
+// Relay joins a connection from elsewhere to a new one from the node, until either ends.
+func (n *Node) Relay(ctx context.Context, outside net.Conn, to string) {
+	defer func() { _ = outside.Close() }()
+	inside, err := n.Dial(ctx, "", to)
+	if err != nil {
+		return
+	}
+	go func() {
+		_, _ = io.Copy(inside, outside) // Either end may hang up.
+		_ = inside.Close()
+	}()
+	_, _ = io.Copy(outside, inside)
+}
+
 // patience is how long a probe waits for its first packet to be answered. It is below TCP's first retransmission.
 const patience = 700 * time.Millisecond
 
@@ -153,6 +167,8 @@ type Prober struct {
 	current *period
 	started *sync.Cond
 	stopped bool
+	// Stop ends the probing early.
+	Stop func()
 }
 
 type period struct {
@@ -166,6 +182,7 @@ func (n *Node) Keep(from, to string) *Prober {
 	p := &Prober{current: &period{Tally: Tally{Answers: map[string]int{}}}}
 	p.started = sync.NewCond(&p.mu)
 	ctx, cancel := context.WithTimeout(context.Background(), 10*time.Minute)
+	p.Stop = cancel
 	done := make(chan struct{})
 	n.lab.onClose(func() {
 		cancel()

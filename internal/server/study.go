@@ -20,13 +20,13 @@ const (
 	maxMatrixZones = 24
 	maxMapZones    = 60
 	maxCellEntries = 200
-	// matrixPatience is how long a matrix is worked on. The cells that are left are too costly.
-	matrixPatience = 10 * time.Second
+	// matrixPatience is how long one request works on a matrix. The next goes on from there.
+	matrixPatience = 2 * time.Second
 	maxStudied     = 64
 )
 
 // study answers the questions about revisions that take analysis. It works on one at a time, so that
-// readers cannot take more than one processor from rollouts, and remembers its answers, which never change.
+// readers cannot take more than one processor from rollouts, and remembers its answers, since a revision never changes.
 type study struct {
 	*server
 	// turn is held by whoever uses answers.
@@ -36,13 +36,22 @@ type study struct {
 
 func newStudy(s *server) *study { return &study{s, make(chan struct{}, 1), map[string]any{}} }
 
-func studied[T any](ctx context.Context, s *study, question string, work func() (T, error)) (answer T, err error) {
+func (s *study) takeTurn(ctx context.Context) error {
 	select {
 	case s.turn <- struct{}{}:
-		defer func() { <-s.turn }()
+		return nil
 	case <-ctx.Done():
-		return answer, ctx.Err()
+		return ctx.Err()
 	}
+}
+
+func (s *study) endTurn() { <-s.turn }
+
+func studied[T any](ctx context.Context, s *study, question string, work func() (T, error)) (answer T, err error) {
+	if err := s.takeTurn(ctx); err != nil {
+		return answer, err
+	}
+	defer s.endTurn()
 	if known, ok := s.answers[question].(T); ok {
 		return known, nil
 	}
@@ -108,23 +117,38 @@ func (s *study) matrix(ctx context.Context, q *matrixQuery) (api.Matrix, error) 
 	if err != nil {
 		return api.Matrix{}, err
 	}
-	return studied(ctx, s, fmt.Sprintf("matrix %d %q", st.fleet.Revision, *q), func() (api.Matrix, error) {
+	work, err := studied(ctx, s, fmt.Sprintf("matrix %d %q", st.fleet.Revision, *q), func() (*matrixWork, error) {
 		zones := zonesLike(st.revision.Policy, q.Zones)
-		out := api.Matrix{Revision: st.fleet.Revision, Omitted: max(len(zones)-maxMatrixZones, 0)}
+		w := &matrixWork{Matrix: api.Matrix{Revision: st.fleet.Revision, Omitted: max(len(zones)-maxMatrixZones, 0)}}
 		for _, z := range firstOf(zones, maxMatrixZones) {
-			out.Zones = append(out.Zones, z.Name)
+			w.Zones = append(w.Zones, z.Name)
 		}
-		out.Zones = append(out.Zones, policy.FW)
-		m, start := st.revision.Matrix(only), time.Now()
-		for _, source := range out.Zones {
-			row := slices.Repeat([]analyze.Passage{{Extent: analyze.TooCostly}}, len(out.Zones))
-			for i := 0; i < len(row) && ctx.Err() == nil && time.Since(start) < matrixPatience; i++ {
-				row[i] = m.Passage(source, out.Zones[i])
-			}
-			out.Rows = append(out.Rows, row)
-		}
-		return out, ctx.Err()
+		w.Zones = append(w.Zones, policy.FW)
+		return w, nil
 	})
+	if err == nil {
+		err = s.takeTurn(ctx)
+	}
+	if err != nil {
+		return api.Matrix{}, err
+	}
+	defer s.endTurn()
+	out, size := work.Matrix, len(work.Zones)
+	if len(work.cells) < size*size {
+		m := st.revision.Matrix(only)
+		for start := time.Now(); len(work.cells) < size*size && time.Since(start) < matrixPatience; {
+			work.cells = append(work.cells, m.Passage(work.Zones[len(work.cells)/size], work.Zones[len(work.cells)%size]))
+		}
+	}
+	out.Pending = size*size - len(work.cells)
+	out.Rows = slices.Collect(slices.Chunk(slices.Concat(work.cells, slices.Repeat([]analyze.Passage{{Extent: analyze.Pending}}, out.Pending)), size))
+	return out, nil
+}
+
+// matrixWork is a matrix without its rows, and the cells so far, row by row. Those are for whoever has the turn.
+type matrixWork struct {
+	api.Matrix
+	cells []analyze.Passage
 }
 
 func (s *study) cell(ctx context.Context, q *cellQuery) (out api.MatrixCell, err error) {

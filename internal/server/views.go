@@ -13,6 +13,7 @@ import (
 
 	"sluice/internal/analyze"
 	"sluice/internal/api"
+	"sluice/internal/policy"
 	"sluice/internal/rollout"
 )
 
@@ -20,7 +21,7 @@ import (
 const maxShown = 50
 
 type fleetQuery struct {
-	Search   string       `query:"search" maxLength:"256" doc:"Words, each of which is part of a name, an address, a label=value, a class, a mode, a phase or a trouble"`
+	Search   string       `query:"search" maxLength:"256" doc:"Words, each of which is part of a name, an address, a label=value, a class, a mode, a phase or a trouble, or is zone=NAME"`
 	Name     string       `query:"name" doc:"One device's whole name"`
 	Standing api.Standing `query:"standing" enum:"trouble,changing,unenrolled,healthy"`
 	Offset   int          `query:"offset" minimum:"0"`
@@ -91,7 +92,8 @@ func standingOf(phase rollout.Phase, troubles []string) api.Standing {
 }
 
 // matches reports whether each of some lower-case words is part of what is known about a device.
-func (st *state) matches(name string, troubles, words []string) bool {
+// zones are those that the words ask for.
+func (st *state) matches(name string, troubles, words []string, zones []*policy.Zone) bool {
 	if len(words) == 0 {
 		return true
 	}
@@ -101,6 +103,11 @@ func (st *state) matches(name string, troubles, words []string) bool {
 		for label, value := range d.Labels {
 			known = append(known, label+"="+value)
 		}
+		for _, z := range zones {
+			if d.Binds(z) || d.MayBeIn(z) && !d.Bounds.IsZero() {
+				known = append(known, "zone="+z.Name)
+			}
+		}
 	}
 	text := strings.ToLower(strings.Join(known, " "))
 	return !slices.ContainsFunc(words, func(word string) bool { return !strings.Contains(text, word) })
@@ -109,21 +116,28 @@ func (st *state) matches(name string, troubles, words []string) bool {
 func (st *state) page(q fleetQuery) api.FleetPage {
 	page, words := api.FleetPage{Counts: map[api.Standing]int{}}, strings.Fields(strings.ToLower(q.Search))
 	found := map[api.Standing][]string{}
-	var offline []string
+	var urgent, offline []string
+	var zones []*policy.Zone
+	if st.revision != nil {
+		zones = slices.DeleteFunc(policy.Sorted(st.revision.Policy.Zones), func(z *policy.Zone) bool { return !slices.Contains(words, "zone="+strings.ToLower(z.Name)) })
+	}
 	for _, name := range st.fleet.Names() {
 		troubles := st.troubles(name)
-		if q.Name != "" && name != q.Name || !st.matches(name, troubles, words) {
+		if q.Name != "" && name != q.Name || !st.matches(name, troubles, words, zones) {
 			continue
 		}
 		standing := standingOf(st.phases[name], troubles)
 		// When a whole site is cut off, the one device that has failed must not be on page twenty.
-		if page.Counts[standing]++; slices.Equal(troubles, []string{"offline"}) {
+		switch page.Counts[standing]++; {
+		case slices.Contains(troubles, "failed") || slices.Contains(troubles, "paused"):
+			urgent = append(urgent, name)
+		case slices.Equal(troubles, []string{"offline"}):
 			offline = append(offline, name)
-		} else {
+		default:
 			found[standing] = append(found[standing], name)
 		}
 	}
-	found[api.InTrouble] = append(found[api.InTrouble], offline...)
+	found[api.InTrouble] = slices.Concat(urgent, found[api.InTrouble], offline)
 	var names []string
 	for _, standing := range api.Standings {
 		if q.Standing == "" || q.Standing == standing {
@@ -176,9 +190,7 @@ func (s *server) rollout() api.Rollout {
 		change.WaitingFor = api.SomeOf(h.WaitingFor)
 		out.Held.Flows = append(out.Held.Flows, change)
 	}
-	for _, step := range st.steps[max(len(st.steps)-maxShown, 0):] {
-		out.Steps = append(out.Steps, api.BriefStep{Generation: step.Generation, Phase: step.Phase, Devices: api.SomeOf(step.Devices)})
-	}
+	out.Steps = briefSteps(st.steps)
 	out.Awaited, out.AwaitedTotal = st.describeAwaited(awaited), len(awaited)
 	out.Staged = holding || slices.ContainsFunc(st.steps, func(step api.Step) bool { return step.Phase != rollout.Applying && step.Phase != rollout.Converged })
 	switch {
@@ -194,6 +206,19 @@ func (s *server) rollout() api.Rollout {
 		out.Stage = api.StageApply
 	}
 	return out
+}
+
+// briefSteps returns the latest steps, with those of one generation and phase as one.
+func briefSteps(steps []api.Step) (brief []api.BriefStep) {
+	for _, step := range steps {
+		i := slices.IndexFunc(brief, func(b api.BriefStep) bool { return b.Generation == step.Generation && b.Phase == step.Phase })
+		if i < 0 {
+			i, brief = len(brief), append(brief, api.BriefStep{Generation: step.Generation, Phase: step.Phase})
+		}
+		some := &brief[i].Devices
+		some.Names, some.Total = api.SomeOf(append(some.Names, api.SomeOf(step.Devices).Names...)).Names, some.Total+len(step.Devices)
+	}
+	return brief[max(len(brief)-maxShown, 0):]
 }
 
 // describeAwaited puts those first that will not confirm without help.

@@ -58,7 +58,7 @@ export const skip = (name) => confirm(`Skip ${name}?`, "Skip it", [
 
 export const accept = (group) => confirm(`Accept the held result for ${group.name}?`, "Accept it", [
   h("p", `The group goes from ${count(group.ranges, "range")} to ${count(group.suspect_ranges, "range")}, at once and on every device that uses it.`),
-  note("warn", `It was held back because ${group.reason}`),
+  note("warn", `It was held back because ${group.reason}.`),
 ], async () => `Group ${group.name} has ${count((await post(`groups/${encodeURIComponent(group.name)}/accept`)).ranges, "range")} now.`);
 
 const hour = 3600e9;

@@ -32,12 +32,12 @@ export function queryOf(params = {}) {
 export const get = (route, params) => call("GET", route + queryOf(params));
 export const post = (route, body = {}) => call("POST", route, { body });
 
-// lastOf remembers the answer for the latest key, for what does not change.
+// lastOf remembers the answer for the latest key, for what does not change once it is whole.
 export function lastOf(fetcher) {
   let last = {};
   return async (...args) => {
     const key = JSON.stringify(args);
-    if (last.key !== key) last = { key, answer: await fetcher(...args) };
+    if (last.key !== key || last.answer.pending > 0) last = { key, answer: await fetcher(...args) };
     return last.answer;
   };
 }

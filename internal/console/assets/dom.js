@@ -33,14 +33,30 @@ export function svg(selector, ...children) {
 // show makes a parent's children like new ones. It keeps the nodes that it can, so that a refresh
 // disturbs no focus, selection, scrolling or half-typed text.
 export function show(parent, ...children) {
-  const had = [...parent.childNodes];
-  const wanted = nodes(children);
-  wanted.forEach((node, i) => (had[i] ? update(had[i], node) : parent.append(node)));
-  had.slice(wanted.length).forEach((node) => node.remove());
+  const focused = document.activeElement;
+  updateChildren(parent, nodes(children));
+  if (focused !== document.activeElement && focused?.isConnected) focused.focus({ preventScroll: true });
+}
+
+// A node takes the place of the next unused one of its kind: its tag, its first class and its data-key.
+const kindOf = (node) => `${node.nodeName} ${node.classList?.[0]} ${node.dataset?.key}`;
+
+function updateChildren(parent, wanted) {
+  const unused = Map.groupBy(parent.childNodes, kindOf);
+  const kept = wanted.map((node) => {
+    const old = unused.get(kindOf(node))?.shift();
+    if (old) update(old, node);
+    return old ?? node;
+  });
+  for (const node of [...unused.values()].flat()) node.remove();
+  let next = parent.firstChild;
+  for (const node of kept) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
 }
 
 function update(old, node) {
-  if (old.nodeName !== node.nodeName || old.dataset?.key !== node.dataset?.key) return old.replaceWith(node);
   if (old.nodeType === Node.TEXT_NODE) {
     if (old.data !== node.data) old.data = node.data;
     return;
@@ -49,6 +65,6 @@ function update(old, node) {
   for (const name of old.getAttributeNames()) if (!node.hasAttribute(name)) old.removeAttribute(name);
   for (const { name, value } of node.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
   for (const name of handlers) old[name] = node[name];
-  show(old, [...node.childNodes]);
+  updateChildren(old, [...node.childNodes]);
   if (revalued) old.value = node.dataset.value ?? "";
 }

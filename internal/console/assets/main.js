@@ -74,6 +74,12 @@ function fail(error) {
   if (!old) page.replaceChildren();
 }
 
+// reveal scrolls to what an address points at, unless that begins in view or someone is typing.
+function reveal(target) {
+  const top = target?.getBoundingClientRect().top ?? 0;
+  if ((top < 0 || top > innerHeight - 120) && !document.activeElement.matches("input")) target.scrollIntoView({ block: target.dataset.reveal });
+}
+
 async function draw() {
   clearTimeout(timer);
   if (!session) return;
@@ -94,7 +100,7 @@ async function draw() {
     show(page, content);
     show(alert);
     drawSide();
-    if (hash !== drawn.hash) page.querySelector("[data-reveal]")?.scrollIntoView({ block: page.querySelector("[data-reveal]").dataset.reveal });
+    if (hash !== drawn.hash) reveal(page.querySelector("[data-reveal]"));
     document.title = [place.name, capital(place.view), "Sluice"].filter(Boolean).join(" · ");
     drawn = { hash, path, view: place.view, at: Date.now() };
   } catch (error) {

@@ -27,7 +27,7 @@ export function when(time) {
 export const heading = (title, about, ...tools) =>
   h("header.heading", h("div", h("h1", title), about && h("p.quiet", about)), h("div.tools", tools));
 
-export const card = (title, ...children) => h("section.card", title && h("h2", title), children);
+export const card = (title, ...children) => h("section.card", { "data-key": [title].flat()[0]?.textContent ?? [title].flat()[0] }, title && h("h2", title), children);
 
 export const empty = (title, advice, command) => h("div.empty", h("strong", title), advice && h("p", advice), command && h("code", command));
 
@@ -75,8 +75,8 @@ export function flows({ flows, total }, tone, mark) {
       h("span.mark", { class: tone, "aria-hidden": "true" }, mark),
       h("div",
         h("div.flow", few(c.source), quiet(" → "), few(c.dest), " ", h("span.service", c.service)),
-        h("div.quiet", `On ${few(c.devices, c.devices_total)}, `,
-          c.waiting_for ? `waiting for ${some(c.waiting_for) || "the next generation"}` : `because of ${c.cause}`,
+        h("div.quiet", `On ${few(c.devices, c.devices_total, 3)}, `,
+          c.waiting_for ? `waiting for ${some(c.waiting_for, 3) || "the next generation"}` : `because of ${c.cause}`,
           mark === "~" && `; was ${c.before}, is ${c.after}`)),
       h("a.aside", { href: explainLink(c.example), title: "Explain one of these flows as it fares now" }, "Explain")))),
     rest(flows.length, total, "flow"),

@@ -2,8 +2,9 @@
 
 export const number = (n) => n.toLocaleString("en");
 export const count = (n, one, many = `${one}s`) => `${number(n)} ${n === 1 ? one : many}`;
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1) + (/[.?]$/.test(text) ? "" : ".");
-export const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+// capital leaves a text alone that starts with a file's name or an address.
+export const capital = (text) => text.replace(/^[a-z](?=[a-z]*( |$))/, (letter) => letter.toUpperCase());
+export const sentence = (text) => capital(text) + (/[.?]$/.test(text) ? "" : ".");
 
 export function span(milliseconds) {
   const seconds = Math.max(Math.round(milliseconds / 1000), 0);
@@ -21,11 +22,6 @@ export function few(names, total = names.length, limit = 4) {
 }
 
 export const some = ({ names, total }, limit) => few(names, total, limit);
-
-export function endpoint(address, port) {
-  if (!port) return address;
-  return address.includes(":") ? `[${address}]:${port}` : `${address}:${port}`;
-}
 
 // serviceOf writes a packet's protocol and port as explain takes them.
 export function serviceOf({ protocol, dest_port: port }) {

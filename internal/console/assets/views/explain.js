@@ -3,7 +3,7 @@ import { h } from "../dom.js";
 import { badge, card, deviceLink, empty, facts, field, heading, problem, quiet, rest } from "../parts.js";
 import { link, refresh } from "../route.js";
 import { excerpt, filesOf, placeLink } from "../source.js";
-import { capital, endpoint, few, sentence, serviceOf } from "../words.js";
+import { few, sentence, serviceOf } from "../words.js";
 
 const maxDevices = 30;
 
@@ -48,10 +48,10 @@ function answer(e, files) {
   const end = (address, zones, port) => [h("span.mono", address), quiet(` in ${zones.join(" and ") || "no zone"}`, port && `, on ${port === "*" ? "any interface" : port}`)];
   return card([deviceLink(e.device), " ", badge(e.verdict), e.perhaps_on_the_way && quiet(" perhaps not on the way")],
     facts(
-      ["Because", [capital(e.reason), e.comment && h("p.comment", e.comment)]],
+      ["Because", [e.reason, e.comment && h("p.comment", e.comment)]],
       ["Deciding line", e.file && [excerpt(files, e), placeLink(e)]],
       ["From", end(e.flow.source, e.source_zones, e.flow.in)],
-      ["To", end(`${endpoint(e.flow.dest)} ${serviceOf(e.flow)}`, e.dest_zones, e.flow.out)],
+      ["To", end(`${e.flow.dest} ${serviceOf(e.flow)}`, e.dest_zones, e.flow.out)],
       ["Translated", e.translations.map((t) => h("div", t.action, ", by ", placeLink(t)))],
       ["Limit", e.limit],
       ["Live groups", e.membership && few(e.membership)],

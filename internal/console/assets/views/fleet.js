@@ -8,7 +8,7 @@ import { capital, count, few, number, sentence } from "../words.js";
 const pageSize = 50;
 const standings = { trouble: "In trouble", changing: "Changing", unenrolled: "Not enrolled", healthy: "Healthy" };
 
-const contact = (d) => (d.online ? "connected" : d.last_seen ? when(d.last_seen) : d.phase === "unenrolled" ? quiet("never") : quiet("not since the server started"));
+const contact = (d) => (d.online ? "connected" : d.last_seen ? when(d.last_seen) : d.phase === "unenrolled" ? quiet("never seen") : quiet("not since the server started"));
 
 export async function fleet(app) {
   if (app.name) return device(app);
@@ -32,11 +32,11 @@ export async function fleet(app) {
 }
 
 const list = (devices) => table([
-  ["Device", (d) => [h("a.name", { href: link("fleet", d.name) }, d.name), " ", quiet(d.class)], "lead"],
-  ["State", (d) => h("span.row", state(d.phase), d.troubles.map(badge)), "wide"],
+  ["Device", (d) => [h("a.name", { href: link("fleet", d.name) }, d.name), " ", quiet(d.class)], "half"],
+  ["State", (d) => h("span.row", state(d.phase), d.troubles.map(badge)), "half"],
   ["Generation", (d) => (d.program ? d.generation : nothing()), "number titled"],
   ["Mode", (d) => d.mode ?? nothing()],
-  ["Last contact", contact, "titled"],
+  ["Last contact", contact],
   ["Drift", (d) => (d.drift ? count(d.drift.repairs, "repair") : nothing()), "optional"],
   ["Degraded", (d) => few(d.degraded_modules) || nothing(), "optional"],
   ["Addresses", (d) => (d.addresses.length ? h("span.mono", few(d.addresses, undefined, 1)) : nothing()), "optional"],

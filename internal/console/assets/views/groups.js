@@ -3,7 +3,7 @@ import { get, lastOf } from "../api.js";
 import { h, svg } from "../dom.js";
 import { badge, card, empty, facts, filter, heading, note, nothing, quiet, rest, state, table, when } from "../parts.js";
 import { link } from "../route.js";
-import { count, few, number, sentence } from "../words.js";
+import { count, few, number } from "../words.js";
 
 const maxRows = 200;
 
@@ -35,7 +35,7 @@ export async function groups(app) {
 function chart(g, width, height, labelled) {
   const points = g.changes.filter((c) => c.ranges != null).map((c) => [Date.parse(c.at), c.ranges]).reverse();
   if (points.length === 0) return null;
-  const [left, top, bottom] = labelled ? [56, 10, height - 24] : [0, 2, height - 1];
+  const [left, top, bottom] = labelled ? [72, 10, height - 24] : [0, 2, height - 1];
   const [start, most] = [points[0][0], Math.max(...points.map(([, size]) => size), 1)];
   const end = Math.max(Date.now(), points.at(-1)[0] + 1);
   const x = (time) => (left + ((time - start) / (end - start)) * (width - left)).toFixed(1);
@@ -57,7 +57,7 @@ async function group(app, g) {
   return [
     back,
     heading(g.name, `A group of type ${g.type}, with ${count(g.ranges, "range")}.`, acceptance(app, g)),
-    g.stale && note("warn", g.suspect_ranges != null ? `A result of ${count(g.suspect_ranges, "range")} is held back. ` : "The last refresh failed. ", sentence(g.reason), " The group keeps its last members."),
+    g.stale && note("warn", g.suspect_ranges != null ? `A result of ${count(g.suspect_ranges, "range")} is held back: ` : "The last refresh failed: ", g.reason, ". The group keeps its last members."),
     h("div.columns",
       card("State", facts(
         ["State", condition(g)], ["Definition", h("span.mono", few(g.definition, undefined, 8))], ["Source", h("span.mono", g.source)],

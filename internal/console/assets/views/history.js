@@ -39,7 +39,7 @@ async function revisions(app, events, pager) {
   return h("div.revisions",
     card("", h("ol.picks", events.map((e) => h("li", h("a", { href: link("history", e.revision, app.params), "aria-current": e.revision === chosen && "true" },
       h("span.ordinal", e.revision), h("span.message", summaryOf(e)), quiet(e.author, " · ", when(e.time)))))), pager),
-    changes instanceof Error ? problem(changes) : h("div.stack", { "data-reveal": !!app.name && "nearest" },
+    changes instanceof Error ? problem(changes) : h("div.stack", { "data-reveal": !!app.name && "start" },
       card([h("span.grow", `Revision ${chosen}`), h("a.button", { href: link("policy", "text", { revision: chosen }) }, "Text"),
         chosen < app.summary.revision && action(app, "Roll back to this…", () => rollBack(chosen))],
       facts(

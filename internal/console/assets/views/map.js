@@ -30,7 +30,7 @@ function deviceBox(d) {
   const [first] = d.declared.names;
   const alone = d.declared.total === 1 && !first.includes("*");
   const about = [alone ? d.class : count(d.machines, d.class), d.troubled > 0 && (alone ? "in trouble" : `${number(d.troubled)} in trouble`)].filter(Boolean).join(" · ");
-  const shared = d.declared.total === 1 ? first.split("*")[0] : d.class;
+  const shared = d.declared.total === 1 ? first : [d.class, ...zonesOf(d).slice(0, 4).map((zone) => `zone=${zone}`)].join(" ");
   return box(d, d.troubled > 0 ? "device troubled" : "device", alone ? link("fleet", first) : link("fleet", "", { search: shared }),
     some(d.declared, 1), about, `${some(d.declared, 8)}: ${about}; ${few(zonesOf(d), undefined, 8) || "in no declared zone"}`);
 }
@@ -38,7 +38,7 @@ function deviceBox(d) {
 function zoneBox(z) {
   const about = some(z.subnets, 1).replace(/ and (.*) more/, " +$1") || (z.default ? "every other address" : "by interface");
   const title = z.parent ? `${z.name}, in ${z.parent}` : z.name;
-  return box(z, "zone", link("policy", "", { source: z.name, dest: "fw" }), title, about, `Zone ${title}: ${some(z.subnets, 8) || about}`);
+  return box(z, "zone", link("fleet", "", { search: `zone=${z.name}` }), title, about, `Zone ${title}: ${some(z.subnets, 8) || about}`);
 }
 
 function wire(left, right, kind) {

@@ -15,7 +15,7 @@ export async function policy(app) {
     heading("Policy", `Revision ${revision}. To change it, edit its files and apply them.`),
     h("div.toolbar",
       tabs("Forms of the policy", [["Matrix", ""], ["Map", "map"], ["Text", "text"]].map(([title, to]) => [title, link("policy", to, { zones: params.zones }), to === name])),
-      h("div.tools", name !== "text" && filter("zones", params, "Only these zones"), !name && filter("device", params, "As one device sees it"))),
+      h("div.tools", name !== "text" && filter("zones", params, "Only these zones"), !name && filter("device", params, "On one device"))),
     content,
   ];
 }

@@ -32,10 +32,11 @@ export function rollout(app) {
 function stages(r, taking) {
   const confirmed = `${number(Math.max(taking - r.awaited_total - r.waived.total, 0))} of ${count(taking, "device")} confirmed`;
   const list = r.staged && r.stage !== "apply" ? [
-    ["close", "Close", "Every device drops what is no longer permitted."],
+    ["close", "Close", "Every device is sent what it must close."],
     ["confirm", "Confirm", "Openings stay held until the closings are confirmed."],
     ["open", "Open", "The holds are lifted."],
-  ] : [["apply", "Apply", "Nothing needs holding, so each device changes in one step."]];
+  ] : r.stage === "done" && !r.steps.some((s) => s.phase === "applying") ? []
+    : [["apply", "Apply", "Nothing needs holding, so each device changes in one step."]];
   list.push(["done", "Converged", r.waived.total ? "Every device but the skipped runs the revision." : "Every device runs the revision."]);
   const at = list.findIndex(([key]) => key === r.stage);
   return h("ol.stages", list.map(([key, title, about], i) => {
@@ -62,7 +63,7 @@ function awaited(app) {
   return [
     table([
       ["Device", (d) => [deviceLink(d.name), d.error && h("div.quiet", d.error)], "lead"],
-      ["State", (d) => h("span.row", state(d.phase), why(d))],
+      ["State", (d) => h("span.row", state(d.phase), why(d)), "number"],
       ["For", (d) => d.since && since(d.since), "number"],
       ["", (d) => action(app, "Skip…", () => skip(d.name)), "number"],
     ], r.awaited.slice(0, 12), (d) => d.name),
