@@ -228,6 +228,8 @@ func (c *comparer) endWords(cache map[*reach.End]endWords, s *shift, slab slab, 
 		w.text, w.dual = zone, !d.Addresses.V4().IsZero() && !d.Addresses.V6().IsZero() // It leaves out other machines only.
 	case c.before == c.after && !moved && w.addrs.Equal(slab.family.Part(home)):
 		w.text = zone // A hold on all of a zone's own addresses.
+	case c.before == c.after && end.Own && declared.IsZero() && w.addrs.Len() > 2 && !w.addrs.Equal(whole):
+		w.text = zone + " (at some addresses)" // They are what other devices are closing, and may not be the device's at all.
 	case !w.addrs.Equal(whole):
 		w.text = c.narrowedWords(zone, w.addrs, whole, terms)
 	case moved && end.Addrs().Len() <= listed:

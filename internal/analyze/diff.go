@@ -204,7 +204,12 @@ func (r *Revision) Held(programs map[string]*program.Program) []Change {
 // heldOpenings describes the openings that a device's found firewall has yet to be given.
 func heldOpenings(d *policy.Device, target, held *program.Program) (changes []Change) {
 	for _, o := range target.Workloads.Openings {
-		if slices.ContainsFunc(held.Workloads.Openings, o.Equal) {
+		for _, kept := range o.Within(held.Workloads.Openings) {
+			if kept.Ports == o.Ports && kept.Address == o.Address {
+				o.Sources = o.Sources.Minus(kept.Sources)
+			}
+		}
+		if o.Sources.IsZero() {
 			continue
 		}
 		w, box := d.Workloads[o.Module], o.Boxes()[0]
