@@ -2,9 +2,10 @@ package main
 
 import (
 	"bufio"
-	"encoding/json"
 	"io"
 	"net"
+	"net/http"
+	"net/http/cookiejar"
 	"os"
 	"regexp"
 	"strings"
@@ -52,9 +53,7 @@ func TestConsole(t *testing.T) {
 	b.enter("token", "wrong\r")
 	b.sees("[role=alert]", "does not accept this token")
 	b.do(chromedp.Reload())
-	var admin api.Context
-	s.check(json.Unmarshal(must(os.ReadFile(s.Context())), &admin))
-	b.enter("token", admin.Token+"\r")
+	b.enter("token", strings.Join(strings.Fields(string(must(os.ReadFile(s.Context())))), " ")+"\r")
 	b.sees("main", "No policy yet", "sluice apply")
 	if kept := b.eval("document.cookie + JSON.stringify([localStorage, sessionStorage]) + location.hash"); kept != `[{"theme":"auto"},{}]#/policy` {
 		t.Errorf("scripts can read %s", kept)
@@ -159,6 +158,33 @@ func TestConsole(t *testing.T) {
 	}
 	s.run("tokens", "revoke", "reader")
 	b.sees("main", "Your session is over")
+}
+
+func TestASessionHoldsOnEveryReplica(t *testing.T) {
+	const standby = "10.9.0.10:7444"
+	s := newSite(t)
+	db := s.postgres().URL("postgres")
+	s.serve("--db", db)
+	must(s.Spawn(t.Context(), s.Control, "replica", append([]string{"serve", "--data", "replica", "--listen", standby, "--db", db}, ownSources...)...))
+	client := s.httpClient()
+	client.Jar = must(cookiejar.New(nil))
+	asConsole := func(method, url string) int {
+		req := must(http.NewRequestWithContext(t.Context(), method, "https://"+url, nil))
+		req.Header.Set(api.ConsoleHeader, "1")
+		resp, err := client.Do(req)
+		s.check(err)
+		s.check(resp.Body.Close())
+		return resp.StatusCode
+	}
+	s.until("the standby signs a browser in", func() bool {
+		status, _ := s.call(client, s.admin().Token, http.MethodPost, standby+"/v1/session", api.Nothing{})
+		return status == http.StatusOK
+	})
+	for _, replica := range []string{serverAddress, standby} {
+		s.until(replica+" takes the session", func() bool { return asConsole(http.MethodGet, replica+"/v1/fleet") == http.StatusOK })
+	}
+	s.server.Kill()
+	s.until("the session outlasts the issuer", func() bool { return asConsole(http.MethodGet, standby+"/v1/fleet") == http.StatusOK })
 }
 
 func TestTheKeptDemoOpensTheConsole(t *testing.T) {

@@ -2,11 +2,14 @@ package analyze_test
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
 	"sluice/internal/analyze"
+	"sluice/internal/packet"
 	"sluice/internal/policy"
+	"sluice/internal/policytest"
 )
 
 const matrixPolicy = `zones:
@@ -36,10 +39,7 @@ policies:
 `
 
 func TestMatrix(t *testing.T) {
-	r, err := analyze.Load([]policy.File{{Name: "p.yaml", Text: matrixPolicy}}, nil)
-	if err != nil {
-		t.Fatal(err)
-	}
+	r := load(t, matrixPolicy)
 	for _, c := range []struct{ device, source, dest, passage, deciders string }{
 		{"", "staff", "srv", "{some ssh (tcp/22) false}", "16 accept [core edge web1 web2]; 17 accept [core]; 0 drop [core edge web1 web2]"},
 		{"core", "staff", "srv", "{some postgres (tcp/5432), ssh (tcp/22) false}", "16 accept [core]; 17 accept [core]; 0 drop [core]"},
@@ -72,5 +72,47 @@ func TestMatrix(t *testing.T) {
 	want := "[{{firewall [{srv [eth1]}] [eth0] []} [core]} {{firewall [{guest [eth1]} {net [eth0]} {staff [eth1]}] [eth2] []} [edge]} {{host [] [*] [srv]} [web1 web2]}]"
 	if places := fmt.Sprint(r.Places()); places != want {
 		t.Errorf("the places are %s", places)
+	}
+}
+
+func TestMatrixAgreesWithTheEvaluator(t *testing.T) {
+	t.Parallel()
+	judged := map[packet.Verb]int{}
+	for seed := range seeds {
+		random := policytest.Seed(seed)
+		text := policytest.NewDraft(random, 2, 8).WithoutNAT().Files()[0].Text
+		r := load(t, text)
+		for _, d := range policy.Sorted(r.Policy.Devices) {
+			m, members := r.Matrix(d), policytest.Members(random)
+			for range 30 {
+				h := policytest.Header(random)
+				from, to := r.Policy.Owner(h.Src), r.Policy.Owner(h.Dst)
+				if d.Class == policy.Host || d.Adopted || from == nil || to == nil || len(d.Home(from)) != 1 || len(d.Home(to)) != 1 ||
+					h.Proto.IsICMP() || d.Addresses.Contains(h.Src) || d.Addresses.Contains(h.Dst) {
+					continue
+				}
+				f := packet.Flow{Header: h, In: string(d.Home(from)[0].Pattern), Out: string(d.Home(to)[0].Pattern)}
+				if d.IsBridge(f.In) || d.IsBridge(f.Out) {
+					continue
+				}
+				e, err := r.Explain(d, analyze.Question{From: h.Src.String(), To: h.Dst.String(), Service: h.Service().String(), SourcePort: h.SrcPort, In: f.In, Out: f.Out},
+					analyze.Situation{Members: members})
+				if err != nil {
+					t.Fatal(err)
+				}
+				judged[e.Verdict]++
+				extent := m.Passage(from.Name, to.Name).Extent
+				deciders, _ := m.Deciders(from.Name, to.Name, 100)
+				listed := slices.ContainsFunc(deciders, func(by analyze.Decider) bool {
+					return by.Verdict == e.Verdict && (by.Origin == nil) == (e.Origin == nil) && (by.Origin == nil || by.Pos == e.Pos)
+				})
+				if !listed || extent != analyze.PassesSome && (extent == analyze.PassesAll) != (e.Verdict == packet.Accept) {
+					t.Fatalf("seed %d: %s gives %v %s (%s), but its cell passes %s by %+v\n%s", seed, d.Name, f, e.Verdict, e.Reason, extent, deciders, text)
+				}
+			}
+		}
+	}
+	if judged[packet.Accept] < 30 || judged[packet.Drop] < 30 {
+		t.Errorf("too few flows were judged: %v", judged)
 	}
 }

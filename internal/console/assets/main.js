@@ -86,7 +86,7 @@ async function draw() {
   const [mine, start, place, hash] = [++turn, Date.now(), here(), location.hash];
   const [view] = views.get(place.view) ?? [() => card("", empty("There is no such page", "Choose one from the menu."))];
   main.setAttribute("aria-busy", hash !== drawn.hash);
-  drawSide();
+  if (hash !== drawn.hash) drawSide();
   try {
     summary = await get("rollout");
     const content = summary.revision > 0 ? await view({ ...place, session, summary }) : noPolicy();
