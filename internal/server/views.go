@@ -58,7 +58,6 @@ const driftMemory = time.Hour
 // troubles says what is wrong with a device, the worst first.
 func (st *state) troubles(name string) (words []string) {
 	d, report := st.fleet.Devices[name], st.contacts[name].report
-	declared := match(st.revision, name)
 	note := func(wrong bool, word string) {
 		if wrong {
 			words = append(words, word)
@@ -69,8 +68,9 @@ func (st *state) troubles(name string) (words []string) {
 	note(d.Enrolled && !d.Online, "offline")
 	note(d.Skipped, "skipped")
 	note(st.phases[name] == rollout.Unmanaged, "not in the policy")
-	if declared != nil {
-		for _, w := range declared.Workloads {
+	// Only a stored setting can degrade a module, and finding each machine's template is most of the work here.
+	if st.revision != nil && len(st.revision.Policy.Stored) > 0 && d.Target != nil {
+		for _, w := range st.revision.Policy.Match(name).Workloads {
 			note(w.Degraded(), "degraded")
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"testing"
 	"time"
 
+	"sluice/internal/analyze"
 	"sluice/internal/api"
 	"sluice/internal/policy"
 )
@@ -90,5 +91,25 @@ func TestEventsArePaged(t *testing.T) {
 		if got += fmt.Sprint(page.More); got != want {
 			t.Errorf("%q gives %s, and not %s", query, got, want)
 		}
+	}
+}
+
+func TestADegradedModuleIsTrouble(t *testing.T) {
+	t.Parallel()
+	const text = `
+zones: {net: {default: true}}
+modules: {forge: {containers: {app: {publish: ["2222:22"]}}, listens: [{port: 22, source: net}]}}
+devices: {a: {class: host}, git: {class: host, modules: forge}}
+`
+	r := start(t, Config{})
+	r.apply(text)
+	move := []analyze.Assignment{{Reference: "2222", Values: []string{"222"}}}
+	do[api.Plan](r, "POST /v1/apply", api.Proposal{Settings: &api.SettingsChange{Device: "git", Module: "forge", Kind: "ports", Set: move}})
+	r.apply(strings.ReplaceAll(strings.ReplaceAll(text, "2222:22", "3000"), "port: 22", "port: 3000"))
+	if first := get[api.FleetPage](r, "/v1/fleet").Devices[0]; fmt.Sprint(first.Troubles, first.Degraded) != "[degraded] [forge]" {
+		t.Errorf("the first device is %+v", first)
+	}
+	if troubled := get[api.Rollout](r, "/v1/rollout").Troubled; troubled != 1 {
+		t.Errorf("%d devices are in trouble", troubled)
 	}
 }
