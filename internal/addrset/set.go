@@ -261,6 +261,32 @@ func (s Set) Diff(next Set) (removed, added Set) {
 	return removed, added
 }
 
+// Patch returns s without one set and with another. If they are what Diff gave, that takes one copy of s.
+func (s Set) Patch(removed, added Set) Set {
+	rest, gone, come := s.ranges, removed.ranges, added.ranges
+	out := make([]Range, 0, max(len(rest)-len(gone), 0)+len(come))
+	for len(gone)+len(come) > 0 {
+		removes := len(come) == 0 || len(gone) > 0 && !come[0].To().Less(gone[0].From())
+		var r Range
+		if removes {
+			r, gone = gone[0], gone[1:]
+		} else {
+			r, come = come[0], come[1:]
+		}
+		n := below(rest, r.From())
+		out, rest = append(out, rest[:n]...), rest[n:]
+		switch {
+		case removes && len(rest) > 0 && rest[0] == r:
+			rest = rest[1:]
+		case removes || len(out) > 0 && joins(out[len(out)-1], r) || len(rest) > 0 && joins(r, rest[0]):
+			return s.Minus(removed).Union(added)
+		default:
+			out = append(out, r)
+		}
+	}
+	return of(append(out, rest...))
+}
+
 // Checksum identifies the set's contents.
 func (s Set) Checksum() string {
 	h := sha256.New()

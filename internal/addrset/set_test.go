@@ -31,7 +31,7 @@ func randomSet(rnd *rand.Rand) Set {
 
 func TestOperationsMatchMembership(t *testing.T) {
 	rnd := rand.New(rand.NewPCG(1, 1))
-	for range 3000 {
+	for range 10_000 {
 		a, b := randomSet(rnd), randomSet(rnd)
 		overlaps, covers := false, true
 		for _, addr := range universe {
@@ -64,6 +64,9 @@ func TestOperationsMatchMembership(t *testing.T) {
 		removed, added := a.Diff(b)
 		if !a.Minus(removed).Union(added).Equal(b) || a.Len()-removed.Len()+added.Len() != b.Len() {
 			t.Fatalf("{%v} less {%v} plus {%v} is not {%v}", a, removed, added, b)
+		}
+		if !a.Patch(removed, added).Equal(b) || !a.Patch(b, c).Equal(a.Minus(b).Union(c)) || !a.Patch(removed, c).Equal(a.Minus(removed).Union(c)) {
+			t.Fatalf("patching {%v} goes wrong with {%v} and {%v}", a, b, c)
 		}
 		if rest := All.Minus(a); !MustParse(rest.String()).Equal(rest) {
 			t.Fatalf("{%v} does not survive its text form", rest)

@@ -240,7 +240,7 @@ func (u SetUpdate) Apply(members addrset.Set) (addrset.Set, bool) {
 	case u.Base == "":
 		members = u.Added
 	case !u.Removed.IsZero() || !u.Added.IsZero():
-		members = members.Minus(u.Removed).Union(u.Added)
+		members = members.Patch(u.Removed, u.Added)
 	}
 	return members, members.Checksum() == u.Checksum
 }

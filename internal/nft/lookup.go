@@ -69,7 +69,7 @@ func (s splitter) split(c program.Case, place int) (entries []entry) {
 		if len(srcs) == 0 || len(dsts) == 0 {
 			continue
 		}
-		for _, box := range c.Traffic.Boxes(f) {
+		for _, box := range boxesOf(c.Traffic, f) {
 			proto, ports, byPort := keyPorts(box)
 			conditions := func() [][]stmt {
 				var traffic [][]stmt
@@ -136,7 +136,7 @@ func keyPrefixes(n program.Narrowing, f packet.Family) (prefixes []netip.Prefix,
 
 // keyPorts returns the protocol of a rule's box, and its ports: one by one if they can be in a key, and otherwise a range around them.
 func keyPorts(box packet.Box) (proto int, ports packet.Ranges, byPort bool) {
-	if box.Protos == nil {
+	if len(box.Protos) != 1 || box.Protos[0].First != box.Protos[0].Last {
 		return anyProto, packet.Ranges{packet.AnyPort}, false
 	}
 	proto = int(box.Protos[0].First)

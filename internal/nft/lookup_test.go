@@ -133,6 +133,20 @@ func TestEditsOfALongListStaySmall(t *testing.T) {
 	}
 }
 
+func TestARunOfProtocolsIsOneRule(t *testing.T) {
+	t.Parallel()
+	var services []string
+	for n := 60; n < 130; n++ {
+		services = append(services, fmt.Sprint("proto/", n))
+	}
+	rule := func(services ...string) *nft.Ruleset {
+		return lowerList(t, []string{"{action: accept, source: lan, dest: dmz, service: [" + strings.Join(services, ", ") + "]}"})
+	}
+	if many := rule(services...); many.Rules() != rule("gre").Rules() || !strings.Contains(many.Text(), "meta l4proto 60-129 counter accept") {
+		t.Error(many.Text())
+	}
+}
+
 func TestTamperingWithAMapOfRulesIsUndone(t *testing.T) {
 	t.Parallel()
 	for _, n := range []int{100, 3000} { // The larger one is only read in the background.

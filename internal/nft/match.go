@@ -16,7 +16,7 @@ import (
 
 func (b *builder) matchCase(t *program.Table, c program.Case) [][]stmt {
 	return b.perFamily(func(f packet.Family) (addrs, traffic [][]stmt) {
-		for _, box := range c.Traffic.Boxes(f) {
+		for _, box := range boxesOf(c.Traffic, f) {
 			traffic = append(traffic, b.matchTraffic(box)...)
 		}
 		if traffic == nil {
@@ -24,6 +24,27 @@ func (b *builder) matchCase(t *program.Table, c program.Case) [][]stmt {
 		}
 		return product(b.matchNarrowing(t, source, f, c.Src), b.matchNarrowing(t, b.to, f, c.Dst)), traffic
 	})
+}
+
+// boxesOf is the traffic's boxes, with the protocols that it takes whole in one, so that a run of them is one rule.
+func boxesOf(t packet.Traffic, f packet.Family) []packet.Box {
+	boxes := t.Boxes(f)
+	if len(boxes) < 2 {
+		return boxes
+	}
+	whole := packet.Everything(f)
+	boxes = slices.DeleteFunc(boxes, func(box packet.Box) bool {
+		isWhole := box.DstPorts == nil && box.SrcPorts == nil
+		if isWhole {
+			whole.Protos = append(whole.Protos, box.Protos...)
+		}
+		return isWhole
+	})
+	if whole.Protos == nil {
+		return boxes
+	}
+	whole.Protos = whole.Protos.Merged()
+	return append(boxes, whole)
 }
 
 func (b *builder) matchBoxes(boxes []packet.Box) (match [][]stmt) {
