@@ -1,11 +1,13 @@
 package api
 
 import (
+	"bytes"
 	"encoding/base64"
 	"encoding/json"
 	"errors"
 	"net/netip"
 	"reflect"
+	"slices"
 	"strings"
 	"time"
 
@@ -13,6 +15,7 @@ import (
 	"sluice/internal/analyze"
 	"sluice/internal/live"
 	"sluice/internal/packet"
+	"sluice/internal/program"
 )
 
 // The agent's routes. The version in them rises if an older agent could no longer follow.
@@ -182,6 +185,20 @@ type Handout struct {
 	Revision   int             `json:"revision"`
 	Generation int             `json:"generation"`
 	Program    json.RawMessage `json:"program"`
+}
+
+// decodeLine passes over a handout's program, which is most of the line and is checked when it is decoded.
+func decodeLine[Message any](line []byte, into *Message) error {
+	const key = `"program":`
+	h, isHandout := any(into).(*Handout)
+	start := bytes.Index(line, []byte(key+"{")) + len(key)
+	if !isHandout || start < len(key) {
+		return json.Unmarshal(line, into)
+	}
+	end := start + program.ObjectLength(line[start:])
+	err := json.Unmarshal(slices.Concat(line[:start], []byte("null"), line[end:]), h)
+	h.Program = line[start:end]
+	return err
 }
 
 // Holdings opens the set feed with the checksum of each group that the agent has.

@@ -1,6 +1,7 @@
 package api
 
 import (
+	"bufio"
 	"bytes"
 	"cmp"
 	"context"
@@ -176,9 +177,16 @@ func Follow[Message, In any](ctx context.Context, c *Client, route string, in In
 	}
 	defer func() { _ = body.Close() }()
 	opened()
-	for decoder := json.NewDecoder(body); ; {
+	for lines := bufio.NewReader(body); ; {
 		var m Message
-		if err := decoder.Decode(&m); err != nil {
+		line, err := lines.ReadBytes('\n')
+		if err == nil && len(bytes.TrimSpace(line)) == 0 {
+			continue
+		}
+		if err == nil {
+			err = decodeLine(line, &m)
+		}
+		if err != nil {
 			return fmt.Errorf("the feed broke off: %w", err)
 		}
 		if err := each(m); err != nil {

@@ -2,7 +2,6 @@ package program
 
 import (
 	"encoding/json"
-	"slices"
 	"strings"
 )
 
@@ -33,7 +32,7 @@ func (d *Decoder) reusing(text string) *Program {
 		if start < 0 {
 			break
 		}
-		end := start + objectLength(text[start:])
+		end := start + ObjectLength(text[start:])
 		rule := d.rules[text[start:end]]
 		if rule == nil && json.Unmarshal([]byte(text[start:end]), &rule) != nil {
 			return nil
@@ -46,12 +45,8 @@ func (d *Decoder) reusing(text string) *Program {
 		return nil
 	}
 	p := e.Program
-	tables := slices.Clone(p.Tables[:])
-	for _, g := range p.Gates {
-		tables = append(tables, g.Was, g.Now)
-	}
-	for _, t := range tables {
-		if t != nil {
+	for _, place := range p.tables() {
+		if t := *place; t != nil {
 			rules = rules[copy(t.Rules, rules):]
 		}
 	}
@@ -62,8 +57,9 @@ func (d *Decoder) reusing(text string) *Program {
 	return p
 }
 
-// objectLength returns the length of the JSON object that a text starts with, or of the text if that does not end.
-func objectLength(text string) int {
+// ObjectLength returns the length of the JSON object that a text starts with, or of the text if that
+// does not end. It checks nothing, and is ten times as quick as package json.
+func ObjectLength[Text string | []byte](text Text) int {
 	depth, quoted := 0, false
 	for i := 0; i < len(text); i++ {
 		switch c := text[i]; {

@@ -2,6 +2,7 @@ package program_test
 
 import (
 	"bytes"
+	"encoding/json"
 	"slices"
 	"testing"
 
@@ -29,6 +30,9 @@ func TestADecoderGivesWhatDecodeGives(t *testing.T) {
 			p = p.WithGates([]program.Gate{{Stage: program.Filter, Outcome: packet.Pass, Was: last.WithRules(append(slices.Clone(last.Rules), odd))}})
 		}
 		data := p.Encode()
+		if plain, err := json.Marshal(p); err != nil || !bytes.HasSuffix(data, append(plain, '}')) {
+			t.Fatalf("Encode does not write what the library does: %v", err)
+		}
 		got, err := decoder.Decode(data)
 		if err != nil || !bytes.Equal(got.Encode(), data) {
 			t.Fatalf("the program does not read back: %v", err)

@@ -111,15 +111,19 @@ func appendTerm(text []byte, t Term) []byte {
 	return append(text, '}')
 }
 
-// digest is Digest of the rule without its ID. What few rules have is left to the library.
-func (r *Rule) digest() string {
+// digest is Digest of the rule without its ID.
+func (r *Rule) digest() string { return digestOf(r.appendAs(make([]byte, 0, 384), "")) }
+
+// appendAs appends the rule's JSON with some ID. What few rules have is left to the library.
+func (r *Rule) appendAs(text []byte, id string) []byte {
 	usual := func(e End) bool { return e.Any != nil && e.Not == nil && e.Via == nil }
 	if !usual(r.Source) || !usual(r.Dest) || r.Traffic.Family != 0 || r.Traffic.SrcPorts != nil || r.Action != (packet.Action{Verb: r.Action.Verb}) || r.Limit != nil {
-		unsealed := *r
-		unsealed.ID = ""
-		return Digest(unsealed)
+		renamed := *r
+		renamed.ID = id
+		whole, _ := json.Marshal(renamed) // A rule is plain data.
+		return append(text, whole...)
 	}
-	text := appendList(append(make([]byte, 0, 384), `{"id":"","source":{"any":`...), r.Source.Any, appendTerm)
+	text = appendList(append(appendString(append(text, `{"id":`...), id), `,"source":{"any":`...), r.Source.Any, appendTerm)
 	text = append(appendList(append(text, `},"dest":{"any":`...), r.Dest.Any, appendTerm), '}')
 	if r.Traffic.Services != nil {
 		text = append(appendList(append(text, `,"traffic":{"services":`...), r.Traffic.Services, func(text []byte, s packet.Service) []byte {
@@ -132,5 +136,5 @@ func (r *Rule) digest() string {
 	if r.Comment != "" {
 		text = appendString(append(text, `,"comment":`...), r.Comment)
 	}
-	return digestOf(append(text, '}'))
+	return append(text, '}')
 }

@@ -131,6 +131,11 @@ func (ix *Index) Cases(src, dst Class) []Case { return ix.AppendCases(nil, src, 
 // AppendCases is Cases, into a buffer.
 func (ix *Index) AppendCases(cases []Case, src, dst Class) []Case {
 	from, to := ix.src.rules(ix.Table, src), ix.dst.rules(ix.Table, dst)
+	most := 0
+	for w := range from {
+		most += bits.OnesCount64(from[w] & to[w])
+	}
+	cases = slices.Grow(cases, most)
 	for w := range from {
 		for word := from[w] & to[w]; word != 0; word &= word - 1 {
 			c := Case{Index: w*64 + bits.TrailingZeros64(word)}

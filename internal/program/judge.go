@@ -16,7 +16,7 @@ type Judge struct {
 	program *Program
 	members Members
 	indexes map[*Table]*Index
-	cases   map[pair][]Case
+	cases   map[pair]*shortlist
 }
 
 type pair struct {
@@ -26,7 +26,7 @@ type pair struct {
 
 // NewJudge returns a judge for a program with the given live members.
 func NewJudge(p *Program, members Members) *Judge {
-	return &Judge{p, members, map[*Table]*Index{}, map[pair][]Case{}}
+	return &Judge{p, members, map[*Table]*Index{}, map[pair]*shortlist{}}
 }
 
 // Passage is what a device does with one arriving flow.
@@ -159,7 +159,7 @@ func (j *Judge) firstMatch(t *Table, f packet.Flow, isMember func(c Case, exclud
 	if packet.AnyContains(t.Allowed(f.In, f.Out), f.Header) {
 		return packet.Pass, nil
 	}
-	for _, c := range j.between(t, f) {
+	first := j.between(t, f).first(f.Header, func(c Case) bool {
 		within := func(terms []Term, excluding bool, a netip.Addr) bool {
 			return slices.ContainsFunc(terms, func(term Term) bool {
 				return term.Addrs.Contains(a) || t.Static[term.Static].Contains(a) || term.Live != "" && isMember(c, excluding, term.Live, a)
@@ -168,24 +168,25 @@ func (j *Judge) firstMatch(t *Table, f packet.Flow, isMember func(c Case, exclud
 		admits := func(n Narrowing, a netip.Addr) bool {
 			return (n.Any == nil || within(n.Any, false, a)) && !within(n.Not, true, a)
 		}
-		if c.Traffic.Matches(f.Header) && admits(c.Src, f.Src) && admits(c.Dst, f.Dst) {
-			return c.Action, c.Rule
-		}
+		return c.Traffic.Matches(f.Header) && admits(c.Src, f.Src) && admits(c.Dst, f.Dst)
+	})
+	if first == nil {
+		return t.Default, nil
 	}
-	return t.Default, nil
+	return first.Action, first.Rule
 }
 
-func (j *Judge) between(t *Table, f packet.Flow) []Case {
+func (j *Judge) between(t *Table, f packet.Flow) *shortlist {
 	key := pair{t, t.Source.Classify(f.In, f.Src), t.Dest.Classify(f.Out, f.Dst)}
 	if key.src == nil || key.dst == nil {
-		return nil
+		return new(shortlist)
 	}
 	cases, ok := j.cases[key]
 	if !ok {
 		if j.indexes[t] == nil {
 			j.indexes[t] = NewIndex(t)
 		}
-		cases = j.indexes[t].Cases(*key.src, *key.dst)
+		cases = newShortlist(j.indexes[t].Cases(*key.src, *key.dst))
 		j.cases[key] = cases
 	}
 	return cases

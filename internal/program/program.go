@@ -5,6 +5,7 @@
 package program
 
 import (
+	"bytes"
 	"crypto/sha256"
 	"encoding/hex"
 	"encoding/json"
@@ -172,11 +173,38 @@ type envelope[T any] struct {
 
 // Encode returns the form in which a program is stored and sent.
 func (p *Program) Encode() []byte {
-	data, err := json.Marshal(envelope[*Program]{Format, p.Hash(), p})
+	// The library writes all but the rules, for which it leaves marks. No string can hold one, for its quotes.
+	const mark, typicalBytes = `"rules":[null]`, 256
+	outline, rules := p.WithGates(slices.Clone(p.Gates)), 0
+	var lists [][]*Rule
+	for _, place := range outline.tables() {
+		if t := *place; t != nil && len(t.Rules) > 0 {
+			lists, rules, *place = append(lists, t.Rules), rules+len(t.Rules), t.WithRules(nil)
+			(*place).Rules, (*place).Static = []*Rule{nil}, t.Static
+		}
+	}
+	rest, err := json.Marshal(envelope[*Program]{Format, p.Hash(), outline})
 	if err != nil {
 		panic(err) // A program is plain data.
 	}
-	return data
+	data := make([]byte, 0, len(rest)+typicalBytes*rules)
+	for _, list := range lists {
+		before, after, _ := bytes.Cut(rest, []byte(mark))
+		data, rest = append(append(data, before...), `"rules":`...), after
+		data = appendList(data, list, func(text []byte, r *Rule) []byte { return r.appendAs(text, r.ID) })
+	}
+	return append(data, rest...)
+}
+
+// tables returns the places of the program's tables, in the order in which they are encoded. Some may hold nil.
+func (p *Program) tables() (places []**Table) {
+	for i := range p.Tables {
+		places = append(places, &p.Tables[i])
+	}
+	for i := range p.Gates {
+		places = append(places, &p.Gates[i].Was, &p.Gates[i].Now)
+	}
+	return places
 }
 
 // Decode reads what Encode wrote. It refuses a newer format and a program that does not match its hash.
