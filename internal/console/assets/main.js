@@ -91,18 +91,19 @@ async function draw() {
     summary = await get("rollout");
     const content = summary.revision > 0 ? await view({ ...place, session, summary }) : noPolicy();
     if (mine !== turn) return;
-    const path = link(place.view, place.name);
+    const [path, sheet] = [link(place.view, place.name), place.params.page ?? place.params.before];
     if (path !== drawn.path && !(place.view === "history" && drawn.view === "history")) {
       page.replaceChildren();
       scrollTo(0, 0);
       if (!side.contains(document.activeElement) && drawn.path) main.focus({ preventScroll: true });
     }
+    if (sheet !== drawn.sheet) scrollTo(0, 0);
     show(page, content);
     show(alert);
     drawSide();
     if (hash !== drawn.hash) reveal(page.querySelector("[data-reveal]"));
     document.title = [place.name, capital(place.view), "Sluice"].filter(Boolean).join(" · ");
-    drawn = { hash, path, view: place.view, at: Date.now() };
+    drawn = { hash, path, sheet, view: place.view, at: Date.now() };
   } catch (error) {
     if (mine !== turn) return;
     if (error.status === undefined) console.error(error);

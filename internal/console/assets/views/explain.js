@@ -3,7 +3,7 @@ import { h } from "../dom.js";
 import { badge, card, deviceLink, empty, facts, field, heading, problem, quiet, rest } from "../parts.js";
 import { link, refresh } from "../route.js";
 import { excerpt, filesOf, placeLink } from "../source.js";
-import { few, sentence, serviceOf } from "../words.js";
+import { capital, few, sentence, serviceOf } from "../words.js";
 
 const maxDevices = 30;
 
@@ -30,7 +30,7 @@ async function answers({ from, to, service, device }, revision) {
     trace = await post("explain", { from, to, service, device });
   } catch (error) {
     if (error.status !== 404 && error.status !== 422) throw error;
-    return problem(error);
+    return problem({ message: error.message.replace(/^--(\w+):/, (_, name) => `${capital(name)}:`).replace("with --device", "under Device") });
   }
   if (trace.devices.length === 0) return card("", empty("No device is known to see this flow", "Name one above to ask it all the same."));
   const files = await filesOf(revision);

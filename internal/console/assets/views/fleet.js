@@ -8,7 +8,7 @@ import { capital, count, few, number, sentence } from "../words.js";
 const pageSize = 50;
 const standings = { trouble: "In trouble", changing: "Changing", unenrolled: "Not enrolled", healthy: "Healthy" };
 
-const contact = (d) => (d.online ? "connected" : d.last_seen ? when(d.last_seen) : d.phase === "unenrolled" ? quiet("never seen") : quiet("not since the server started"));
+const contact = (d) => (d.online ? "connected" : d.last_seen ? when(d.last_seen) : d.phase === "unenrolled" ? quiet("never seen") : h("span.quiet", { title: "Not since the server started" }, "unknown"));
 
 export async function fleet(app) {
   if (app.name) return device(app);
