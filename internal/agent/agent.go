@@ -134,7 +134,7 @@ func (a *agent) connect(id *identity) error {
 		return fmt.Errorf("%s: %w", a.state.path(identityFile), err)
 	}
 	a.link = &link{
-		client: api.NewClient(id.Servers, config, id.Credential), tls: config, servers: slices.Clone(id.Servers), log: a.log, guard: a.guard, sets: a.sets,
+		client: api.NewClient(id.Servers, config, id.Credential), servers: slices.Clone(id.Servers), log: a.log, guard: a.guard, sets: a.sets,
 		handed: newSignal(), reported: newSignal(), turnedAway: newSignal(),
 	}
 	if a.floor.Serial != 0 {

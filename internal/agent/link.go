@@ -3,7 +3,6 @@ package agent
 import (
 	"cmp"
 	"context"
-	"crypto/tls"
 	"errors"
 	"log/slog"
 	"math/rand/v2"
@@ -63,7 +62,6 @@ func (s signal) wait(ctx context.Context) bool {
 // neither side ever waits for the other.
 type link struct {
 	client  *api.Client
-	tls     *tls.Config
 	servers []string
 	sets    *fedSets
 	log     *slog.Logger
@@ -228,7 +226,7 @@ func (l *link) reachable(ctx context.Context) error {
 			case <-ctx.Done():
 			}
 			for range 2 {
-				if failures[i] = api.Probe(ctx, server, l.tls); failures[i] == nil {
+				if failures[i] = l.client.Probe(ctx, server); failures[i] == nil {
 					reached(done)
 					return
 				}

@@ -15,6 +15,7 @@ import (
 	"net/url"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"sluice/internal/pki"
@@ -47,12 +48,15 @@ func (c Context) Client() (*Client, error) {
 }
 
 // Keepalive has both ends notice a dead connection within half a minute, with no traffic of their own.
-var Keepalive = http.HTTP2Config{SendPingTimeout: 15 * time.Second, PingTimeout: 10 * time.Second}
+// Neither compresses headers, since a table for each of a fleet's connections costs more than it saves.
+var Keepalive = http.HTTP2Config{SendPingTimeout: 15 * time.Second, PingTimeout: 10 * time.Second, MaxEncoderHeaderTableSize: 1}
 
 // Client talks to a server that may have several addresses. It is safe for concurrent use.
 type Client struct {
 	tls   *tls.Config
 	token string
+	// authority is the certificate, in DER, that the last connection was verified by.
+	authority atomic.Pointer[[]byte]
 
 	mu sync.Mutex
 	// servers has the one that last worked first.

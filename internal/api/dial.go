@@ -19,11 +19,19 @@ const (
 	handshakeTimeout = 20 * time.Second
 )
 
-func dial(ctx context.Context, server string, config *tls.Config) (net.Conn, error) {
-	raw, err := (&net.Dialer{Timeout: dialTimeout, KeepAlive: -1}).DialContext(ctx, "tcp", server)
+func connect(ctx context.Context, server string) (net.Conn, error) {
+	return (&net.Dialer{Timeout: dialTimeout, KeepAlive: -1}).DialContext(ctx, "tcp", server)
+}
+
+func dial(ctx context.Context, server string, config *tls.Config) (*tls.Conn, error) {
+	raw, err := connect(ctx, server)
 	if err != nil {
 		return nil, err
 	}
+	return handshake(ctx, raw, config)
+}
+
+func handshake(ctx context.Context, raw net.Conn, config *tls.Config) (*tls.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, handshakeTimeout)
 	defer cancel()
 	conn := tls.Client(raw, config)
@@ -46,7 +54,7 @@ func (c *Client) Dial(ctx context.Context) (net.Conn, error) {
 	c.mu.Unlock()
 	type result struct {
 		server string
-		conn   net.Conn
+		conn   *tls.Conn
 		err    error
 	}
 	ctx, cancel := context.WithCancel(ctx)
@@ -74,6 +82,9 @@ func (c *Client) Dial(ctx context.Context) (net.Conn, error) {
 		case r := <-results:
 			if r.err == nil {
 				c.prefer(r.server)
+				if chains := r.conn.ConnectionState().VerifiedChains; len(chains) > 0 {
+					c.authority.Store(new(chains[0][len(chains[0])-1].Raw))
+				}
 				return r.conn, nil
 			}
 			errs = append(errs, r.err)
@@ -87,17 +98,4 @@ func (c *Client) prefer(server string) {
 	defer c.mu.Unlock()
 	i := slices.Index(c.servers, server)
 	c.servers = slices.Concat(c.servers[i:], c.servers[:i])
-}
-
-// Probe checks that a new connection reaches the server. A whole fleet does this at every rollout, so
-// it is as cheap as proof allows: it resumes a session if it can, and its key protects nothing.
-func Probe(ctx context.Context, server string, config *tls.Config) error {
-	config = config.Clone()
-	config.CurvePreferences = []tls.CurveID{tls.CurveP256}
-	conn, err := dial(ctx, server, config)
-	if err != nil {
-		return fmt.Errorf("cannot reach the server at %s: %w", server, err)
-	}
-	_ = conn.Close() // The handshake was the whole point.
-	return nil
 }

@@ -62,7 +62,7 @@ func (s *session) serve() *cobra.Command {
 // paceCollector leaves less room for garbage the more agents there are. Their connections last, and
 // by default the runtime would set as much memory aside again as they take.
 func paceCollector(ctx context.Context) {
-	const roomy, least = 8000, 20 // Goroutines, of which an agent has four; and per cent.
+	const roomy, least = 8000, 15 // Goroutines, of which an agent has four; and per cent.
 	for last := 100; os.Getenv("GOGC") == "" && ctx.Err() == nil; time.Sleep(time.Second) {
 		if percent := max(least, min(100, 100*roomy/runtime.NumGoroutine())/10*10); percent != last {
 			last = percent

@@ -66,6 +66,14 @@ func encode(kind string, der []byte) []byte {
 // Pin identifies the authority in few enough bytes for a join token.
 func (a Authority) Pin() string { return Hash(string(a.Certificate)) }
 
+// DER returns the authority's certificate in its binary form.
+func (a Authority) DER() []byte {
+	if block, _ := pem.Decode(a.Certificate); block != nil {
+		return block.Bytes
+	}
+	return nil
+}
+
 // ServerConfig returns TLS settings with a certificate for the given names and addresses, which renews itself.
 // If there is an operator's own certificate, that goes to every client that does not ask for ServerName.
 func (a Authority) ServerConfig(hosts []string, own *Files) (*tls.Config, error) {

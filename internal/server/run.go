@@ -78,7 +78,7 @@ func Run(ctx context.Context, c Config) (err error) {
 	}
 
 	work, ctx := errgroup.WithContext(ctx)
-	work.Go(func() error { return serveHTTP(ctx, limitConnections(listener), tlsConfig, r, c.Log) })
+	work.Go(func() error { return serveHTTP(ctx, limitConnections(knockListener{listener, r.authority.DER()}), tlsConfig, r, c.Log) })
 	work.Go(func() error { return r.run(ctx) })
 	work.Go(func() error {
 		select {
@@ -114,6 +114,20 @@ func openStore(ctx context.Context, c Config, scratch string) (s *store.Store, e
 		c.Log.Info("restored", "backup", c.Restore)
 	}
 	return s, err
+}
+
+// knockListener answers agents that check their contact, ahead of TLS.
+type knockListener struct {
+	net.Listener
+	authority []byte
+}
+
+func (l knockListener) Accept() (net.Conn, error) {
+	conn, err := l.Listener.Accept()
+	if err != nil {
+		return nil, err
+	}
+	return api.AnswerKnocks(conn, l.authority), nil
 }
 
 func serveHTTP(ctx context.Context, listener net.Listener, config *tls.Config, handler http.Handler, log *slog.Logger) error {

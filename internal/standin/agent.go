@@ -2,7 +2,6 @@ package standin
 
 import (
 	"context"
-	"crypto/tls"
 	"encoding/json"
 	"math/rand/v2"
 	"net/http"
@@ -18,7 +17,6 @@ import (
 // agent says all that a real one says, on a connection of its own, but has no kernel and no disk.
 type agent struct {
 	server string
-	tls    *tls.Config
 	client *api.Client
 	tally  *tally
 
@@ -35,11 +33,12 @@ func (a *agent) join(ctx context.Context, token api.JoinToken, name string) erro
 	for failures := 0; err != nil && failures < 8 && backOff(ctx, failures); failures++ {
 		joined, err = api.Call[api.Joined](ctx, client, http.MethodPost, api.JoinRoute, request)
 	}
-	if err == nil {
-		a.tls, err = pki.ClientConfig(joined.CA)
+	if err != nil {
+		return err
 	}
+	config, err := pki.ClientConfig(joined.CA)
 	if err == nil {
-		a.client = api.NewClient([]string{a.server}, a.tls, request.Credential)
+		a.client = api.NewClient([]string{a.server}, config, request.Credential)
 	}
 	return err
 }
@@ -141,9 +140,9 @@ func (a *agent) take(ctx context.Context, h api.Handout) error {
 	}
 	probing <- struct{}{}
 	// A real agent tries twice, and takes the program anyway if going back does not help.
-	if api.Probe(ctx, a.server, a.tls) != nil {
+	if a.client.Probe(ctx, a.server) != nil {
 		a.tally.failedProbes.Add(1)
-		_ = api.Probe(ctx, a.server, a.tls)
+		_ = a.client.Probe(ctx, a.server)
 	}
 	<-probing
 	a.tally.programs.Add(1)
