@@ -126,7 +126,7 @@ func TestBlocksOutlastAgentAndServer(t *testing.T) {
 			}
 			s.open(s.office, good, edgeSSH)
 			s.closed(s.office, bad, edgeSSH)
-			s.edgeLogs("cause=block source="+bad)
+			s.edgeLogs("cause=block source=" + bad)
 			s.nft(s.edge, "flush set inet sluice blocked_v4")
 			s.edgeLogs("changes to set blocked_v4")
 			s.closed(s.office, bad, edgeSSH)

@@ -40,6 +40,9 @@ type stop struct {
 	leaving packet.Header
 }
 
+// joins reports whether the machine binds the zones of both ends.
+func (s stop) joins() bool { return s.fromBound && s.toBound }
+
 // Trace follows a flow through a fleet from the addresses that its client used, and returns the
 // answer of each machine that may judge it, in order. Each sees it as those before have translated it.
 func (r *Revision) Trace(q Question, machines []Machine) (answers []Explanation, err error) {
@@ -64,13 +67,13 @@ func (r *Revision) Trace(q Question, machines []Machine) (answers []Explanation,
 		}
 
 		// Of the machines at one place, those that are known to lead on are the way. Twins all see the same header.
-		leads := func(s stop) bool { return s.fromBound && s.toBound || len(s.Translations) > 0 }
+		leads := func(s stop) bool { return s.joins() || len(s.Translations) > 0 }
 		known, leaving := slices.ContainsFunc(next, leads), packet.Header{}
 		for _, s := range next {
 			machines = slices.DeleteFunc(machines, func(m Machine) bool { return m.Name == s.Device })
 			forwards := s.place != atSource && s.place != atDest
 			// Once the way is known without it, a machine may lie on it all the same. That only matters if it refuses.
-			s.Perhaps = forwards && !(s.fromBound && s.toBound) && (complete || s.place == between || known && !leads(s) || entered && s.place == nearSource)
+			s.Perhaps = forwards && !s.joins() && (complete || s.place == between || known && !leads(s) || entered && s.place == nearSource)
 			if !s.Perhaps || s.Verdict != packet.Accept {
 				answers = append(answers, s.Explanation)
 			}
@@ -79,7 +82,7 @@ func (r *Revision) Trace(q Question, machines []Machine) (answers []Explanation,
 			}
 		}
 		entered = entered || next[0].place == nearSource
-		complete = complete || slices.ContainsFunc(next, func(s stop) bool { return s.fromBound && s.toBound })
+		complete = complete || slices.ContainsFunc(next, stop.joins)
 		if leaving.Src.IsValid() {
 			if q.From, q.To = leaving.Src.String(), leaving.Dst.String(); leaving.Proto.HasPorts() {
 				q.Service = leaving.Service().String()
@@ -106,12 +109,13 @@ func (r *Revision) stopAt(m Machine, q Question) (s stop, err error) {
 	f := s.Flow
 	s.fromBound, s.toBound = bound(f.In, f.Src), bound(f.Out, f.Dst)
 	_, wild := packet.Pattern(f.In).Prefix()
+	turnsBack := s.fromBound && routedWithin(r.Policy, f.Src, f.Dst) || wild && !s.fromBound && m.Device.FiltersForwarded()
 	switch {
 	case f.In == "":
 		s.place = atSource
 	case f.Out == "":
 		s.place = atDest
-	case len(s.Translations) == 0 && f.In == f.Out && !(s.fromBound && routedWithin(r.Policy, f.Src, f.Dst) || wild && !s.fromBound && m.Device.FiltersForwarded()):
+	case len(s.Translations) == 0 && f.In == f.Out && !turnsBack:
 		s.place = aside
 	case s.fromBound:
 		s.place = nearSource

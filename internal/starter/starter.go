@@ -41,7 +41,7 @@ const firstEphemeral = 32768
 
 type writer struct{ strings.Builder }
 
-func (w *writer) line(format string, args ...any) { fmt.Fprintf(w, format+"\n", args...) }
+func (w *writer) line(format string, args ...any) { fmt.Fprintf(&w.Builder, format+"\n", args...) }
 
 // Policy returns a commented policy under which the machine keeps SSH and what it serves.
 func Policy(m Machine) string {
