@@ -62,7 +62,7 @@ func Main(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 	flags.SetOutput(stderr)
 	flags.StringVar(&o.binary, "binary", "bin/sluice", "the `program` to measure")
 	flags.IntVar(&o.runs, "runs", 5, "how often each thing is measured; slow peers are measured less often")
-	flags.DurationVar(&o.patience, "patience", time.Minute, "how long a peer may take for one step")
+	flags.DurationVar(&o.patience, "patience", 90*time.Second, "how long a peer may take for one step")
 	flags.StringVar(&o.keep, "keep", "", "leave each row's policies, state and logs under this `directory`, which must be in the temporary one")
 	picked := flags.String("rows", strings.Join(names, ","), "the rows to run")
 	peers := flags.String("peers", "nft,shorewall,firewalld", "the peers to run, or none")

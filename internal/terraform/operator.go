@@ -55,6 +55,9 @@ func (a *Adapter) Complete(submitted []policy.File) ([]policy.File, error) {
 		// Terraform has nothing here, so a copy of its file from elsewhere becomes the operator's own.
 		files := slices.Clone(submitted)
 		for i, f := range files {
+			if !strings.Contains(f.Text, header) {
+				continue
+			}
 			if files[i].Text = headerLine.ReplaceAllString(f.Text, "# Taken over from Terraform."); f.Name == fileName && files[i].Text != f.Text {
 				files[i].Name += ".yaml"
 			}
