@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -152,6 +153,10 @@ func (k *Kernel) commit(t *transaction) error {
 	if t.operations().IsZero() {
 		k.known = t.want
 		return nil
+	}
+	// On some kernels, look-ups miss a set that is emptied and filled for as long as the commit takes.
+	if slices.ContainsFunc(t.elements, func(e elementEdit) bool { return e.flush && e.added.len() >= unreadable }) {
+		return k.commitByDetour(t, nil)
 	}
 	var m messages
 	m.begin(k.generation)

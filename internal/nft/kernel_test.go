@@ -91,6 +91,37 @@ func TestAProcessThatDiesBetweenBatchesLeavesNothingInTheWay(t *testing.T) {
 	}
 }
 
+func TestASetTooLargeToReadIsReplaced(t *testing.T) {
+	t.Parallel()
+	d := newDevice(t)
+	rules := nft.Lower(load(t, withGroup).Devices["d"].Program)
+	d.apply(rules.WithMembers(program.Members{"g": addrset.MustParse("192.0.2.1")}))
+	d.reopen()
+	if ops := d.apply(rules.WithMembers(program.Members{"g": manyRanges(150_000)})); ops.ElementsAdded != 150_000 {
+		t.Errorf("it took %v", ops)
+	}
+	d.reopen()
+	bytes := d.CountBytesRead()
+	if ops := must(d.Preview(rules.WithMembers(program.Members{"g": manyRanges(150_000)}))); ops.Sets+ops.Rules != 0 || *bytes > 200_000 {
+		t.Errorf("a new process read %d bytes, and would do %v", *bytes, ops)
+	}
+}
+
+// BenchmarkOneMember gives the least that a change of one member can cost, which is nearly all the kernel's.
+func BenchmarkOneMember(b *testing.B) {
+	for _, ranges := range []int{10_000, 100_000, 1_000_000} {
+		b.Run(fmt.Sprint(ranges), func(b *testing.B) {
+			d, rules, members := newDevice(b), nft.Lower(load(b, withGroup).Devices["d"].Program), manyRanges(ranges)
+			now, next := rules.WithMembers(program.Members{"g": members}), rules.WithMembers(program.Members{"g": members.Union(addrset.MustParse("192.0.2.1"))})
+			d.apply(now)
+			for b.Loop() {
+				now, next = next, now
+				d.apply(now)
+			}
+		})
+	}
+}
+
 func TestThousandsOfRulesThatFormNoMap(t *testing.T) {
 	t.Parallel()
 	d := newDevice(t)

@@ -42,9 +42,9 @@ func (m *messages) within(room int) (batches []*messages, ok bool) {
 	return append(batches, &messages{data: slices.Concat(begin, m.data[from:]), about: m.about}), true
 }
 
-// commitByDetour makes changes to sets in use that are too large for one transaction. It switches to
-// copies that have the new contents, and then back to the real names. Packets see one change, at the first switch.
-func (k *Kernel) commitByDetour(t *transaction, tooLarge error) error {
+// commitByDetour makes large changes to sets in use. It switches to copies that have the new contents, and
+// then back to the real names. Packets see one change, at the first switch. If no such set changes, it returns otherwise.
+func (k *Kernel) commitByDetour(t *transaction, otherwise error) error {
 	spares := map[string]string{}
 	for _, edit := range t.elements {
 		if t.have.sets[edit.set] == nil || t.want.sets[edit.set] == nil {
@@ -57,7 +57,7 @@ func (k *Kernel) commitByDetour(t *transaction, tooLarge error) error {
 		spares[edit.set] = spare
 	}
 	if len(spares) == 0 {
-		return tooLarge
+		return otherwise
 	}
 	detour := t.want.renaming(spares)
 	if err := k.commit(difference(t.have, detour)); err != nil {
