@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"os"
 	"slices"
-	"syscall"
+	"time"
 
 	"sluice/internal/api"
 	"sluice/internal/lab"
@@ -58,21 +58,12 @@ func (t *trial) plans(c campus) (took [len(planned)]samples, peak float64) {
 	for i, change := range planned {
 		var memory samples
 		for range t.runs {
-			var out, complaints bytes.Buffer
-			cmd := f.Command(t.ctx, "plan", files[i], "--json")
-			cmd.Stdout, cmd.Stderr = &out, &complaints
 			t.check(server.ResetPeak())
-			took[i] = append(took[i], t.timed(func() error {
-				if err := f.Control.Run(cmd); err != nil {
-					return fmt.Errorf("sluice plan: %w\n%s", err, &complaints)
-				}
-				return nil
-			}))
-			own, _ := cmd.ProcessState.SysUsage().(*syscall.Rusage)
-			memory = append(memory, float64(t.usage(server).Peak+int64(own.Maxrss)<<10))
+			out, wall, own := t.watched(f, "plan", files[i], "--json")
+			took[i], memory = append(took[i], wall), append(memory, float64(t.usage(server).Peak+own))
 
 			var plan api.Plan
-			t.check(json.Unmarshal(out.Bytes(), &plan))
+			t.check(json.Unmarshal(out, &plan))
 			t.insist(len(plan.Opened) > 0 && len(plan.Closed) > 0 && len(plan.Phases) > 0, "the plan of %s does not open and close flows", change)
 			t.insist(i == 0 || plan.Staged && len(plan.Moves) == 1, "the plan of %s holds nothing back", change)
 			if plan.Coarse && len(memory) == 1 {
@@ -85,4 +76,27 @@ func (t *trial) plans(c campus) (took [len(planned)]samples, peak float64) {
 		peak = max(peak, slices.Max(memory))
 	}
 	return took, peak
+}
+
+// watched runs a command of the operator's, and returns its output, its time and its peak memory.
+// That is sampled, since what the kernel reports at the end includes this process's, from before the exec.
+func (t *trial) watched(f *lab.Fleet, args ...string) (out []byte, took float64, peak int64) {
+	var stdout, stderr bytes.Buffer
+	cmd := f.Command(t.ctx, args...)
+	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	start := time.Now()
+	p, err := f.Control.Start(cmd)
+	t.check(err)
+	ended := make(chan error, 1)
+	go func() { ended <- p.Wait() }()
+	for {
+		select {
+		case err := <-ended:
+			t.insist(err == nil, "sluice %s: %v\n%s", args[0], err, &stderr)
+			return stdout.Bytes(), time.Since(start).Seconds(), peak
+		case <-time.After(20 * time.Millisecond):
+			u, _ := p.Usage() // It may have just ended.
+			peak = max(peak, u.Peak)
+		}
+	}
 }
