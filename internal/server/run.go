@@ -78,7 +78,9 @@ func Run(ctx context.Context, c Config) (err error) {
 	}
 
 	work, ctx := errgroup.WithContext(ctx)
-	work.Go(func() error { return serveHTTP(ctx, limitConnections(knockListener{listener, r.authority.DER()}), tlsConfig, r, c.Log) })
+	work.Go(func() error {
+		return serveHTTP(ctx, limitConnections(knockListener{listener, r.authority.DER()}), tlsConfig, r, c.Log)
+	})
 	work.Go(func() error { return r.run(ctx) })
 	work.Go(func() error {
 		select {
