@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
+	"runtime/metrics"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
@@ -60,11 +61,16 @@ func (s *session) serve() *cobra.Command {
 }
 
 // paceCollector leaves less room for garbage the more agents there are. Their connections last, and
-// by default the runtime would set as much memory aside again as they take.
+// by default the runtime would set as much memory aside again as they take. The same goes for
+// a large policy and its plans.
 func paceCollector(ctx context.Context) {
-	const roomy, least = 8000, 15 // Goroutines, of which an agent has four; and per cent.
-	for last := 100; os.Getenv("GOGC") == "" && ctx.Err() == nil; time.Sleep(time.Second) {
-		if percent := max(least, min(100, 100*roomy/runtime.NumGoroutine())/10*10); percent != last {
+	const roomy, least = 8000, 15             // Goroutines, of which an agent has four; and per cent.
+	const garbage, leastBySize = 80 << 20, 40 // Bytes, and per cent.
+	live := []metrics.Sample{{Name: "/gc/heap/live:bytes"}}
+	for last := 100; os.Getenv("GOGC") == "" && ctx.Err() == nil; time.Sleep(time.Second / 4) {
+		metrics.Read(live)
+		bySize := max(leastBySize, int(100*garbage/max(live[0].Value.Uint64(), garbage)))
+		if percent := max(least, min(bySize, 100*roomy/runtime.NumGoroutine())/10*10); percent != last {
 			last = percent
 			debug.SetGCPercent(percent)
 		}

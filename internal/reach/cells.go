@@ -45,7 +45,7 @@ func (c Cell) Forwarded() bool { return !c.Src.Own && !c.Dst.Own }
 // List returns the cell's list in the i-th table.
 func (c Cell) List(i int) List {
 	g := c.grid
-	return g.space.list(g.tables[i], g.views[i], c.Src.on[0].name, c.Dst.on[0].name, [2]*program.Class{c.Src.Classes[i], c.Dst.Classes[i]}, [2]className{c.Src.names[i], c.Dst.names[i]})
+	return g.space.list(g.tables[i], g.views[i], c.Src.firstInterface(), c.Dst.firstInterface(), [2]*program.Class{c.Src.Classes[i], c.Dst.Classes[i]}, [2]className{c.Src.names[i], c.Dst.names[i]})
 }
 
 // Within returns the flows of a set that lie in the cell.
@@ -180,7 +180,7 @@ func (s *Space) ChangedCells(scope flowset.Set, tables ...*program.Table) iter.S
 	g := s.Grid(tables...)
 	edit, dsts := s.edit(g.views[0], g.views[1]), g.dst.all
 	moved := func(e *End) bool {
-		return e.names[0] != e.names[1] || !slices.Equal(a.Allowances(e.on[0].name), b.Allowances(e.on[0].name))
+		return e.names[0] != e.names[1] || !slices.Equal(a.Allowances(e.firstInterface()), b.Allowances(e.firstInterface()))
 	}
 
 	// forwarded and local say whether such cells may differ: always, never, or by their ends and rules.

@@ -24,27 +24,43 @@ type End struct {
 	Classes []*program.Class
 	// names has the classes' names.
 	names []className
-	// on has the addresses that each interface contributes.
-	on    []linkPart
+	// of has the pieces of the whole cut, and first is the place of this end's first.
+	of    *pieces
+	first int32
 	field flowset.Field
 	// addrs and flows are worked out on first use, which most ends never see.
 	addrs addrset.Set
 	flows flowset.Set
 }
 
-type linkPart struct {
-	name    string
-	extents []extent
+// pieces are the addresses behind every interface, in order. A fleet has hundreds of cuts of hundreds
+// of ends each, so they are kept in one list without pointers.
+type pieces struct {
+	ifaces []string
+	list   []piece
 }
+
+type piece struct {
+	extent
+	// iface is a place in ifaces, and next that of the same end's next piece, or zero.
+	iface, next int32
+}
+
+// parts yields the end's addresses, and the interface of each.
+func (e *End) parts(yield func(addrset.Range, string) bool) {
+	for p := e.of.list[e.first]; yield(p.addrs(), e.of.ifaces[p.iface]) && p.next != 0; {
+		p = e.of.list[p.next]
+	}
+}
+
+func (e *End) firstInterface() string { return e.of.ifaces[e.of.list[e.first].iface] }
 
 // Addrs returns the end's addresses.
 func (e *End) Addrs() addrset.Set {
 	if e.addrs.IsZero() {
 		var ranges []addrset.Range
-		for _, part := range e.on {
-			for _, x := range part.extents {
-				ranges = append(ranges, x.addrs())
-			}
+		for r := range e.parts {
+			ranges = append(ranges, r)
 		}
 		e.addrs = addrset.New(ranges...)
 	}
@@ -60,8 +76,8 @@ func (s *Space) Flows(e *End) flowset.Set {
 }
 
 func (e *End) overlaps(addrs addrset.Set) bool {
-	for _, part := range e.on {
-		if slices.ContainsFunc(part.extents, func(x extent) bool { return addrs.OverlapsRange(x.addrs()) }) {
+	for r := range e.parts {
+		if addrs.OverlapsRange(r) {
 			return true
 		}
 	}
@@ -70,9 +86,9 @@ func (e *End) overlaps(addrs addrset.Set) bool {
 
 // Interface names an interface on which the end has the address.
 func (e *End) Interface(a netip.Addr) string {
-	for _, part := range e.on {
-		if slices.ContainsFunc(part.extents, func(x extent) bool { return x.addrs().Contains(a) }) {
-			return part.name
+	for r, iface := range e.parts {
+		if r.Contains(a) {
+			return iface
 		}
 	}
 	return ""
@@ -216,7 +232,10 @@ func (s *Space) cut(field flowset.Field, tables []*program.Table) (c cut) {
 	}
 	slices.SortFunc(patterns, packet.BySpecificity)
 
-	byKey, spans, classes := map[string]*End{}, make([][]span, len(tables)), make([][]program.Class, len(tables))
+	// All is gathered in buffers that the next cut uses again, and copied out at its final size.
+	b, n := &s.cutting, len(tables)
+	b.reset()
+	spans, classes, all, owned := make([][]span, n), make([][]program.Class, n), new(pieces), 0
 	var key []byte
 	for _, pattern := range append([]packet.Pattern{""}, slices.Compact(patterns)...) {
 		iface := string(pattern)
@@ -230,6 +249,7 @@ func (s *Space) cut(field flowset.Field, tables []*program.Table) (c cut) {
 				key = fmt.Append(key, i, t.Allowances(iface))
 			}
 		}
+		all.ifaces = append(all.ifaces, iface)
 		for prefix := len(key); len(spans[0]) > 0; {
 			// Every table's first span takes in the start of this piece.
 			from, to := spans[0][0].from, spans[0][0].to
@@ -243,21 +263,20 @@ func (s *Space) cut(field flowset.Field, tables []*program.Table) (c cut) {
 				}
 				key = binary.LittleEndian.AppendUint32(key, uint32(rest[0].name))
 			}
-			e := byKey[string(key)]
-			if e == nil {
-				e = &End{Own: iface == "", field: field, Classes: make([]*program.Class, len(spans)), names: make([]className, len(spans))}
+			here := int32(len(b.pieces))
+			b.pieces = append(b.pieces, piece{extent: extent{from, to}, iface: int32(len(all.ifaces) - 1)})
+			if end, known := b.byKey[string(key)]; known {
+				b.pieces[b.lasts[end]].next, b.lasts[end] = here, here
+			} else {
+				b.byKey[string(key)], b.firsts, b.lasts = len(b.firsts), append(b.firsts, here), append(b.lasts, here)
 				for i, rest := range spans {
-					if e.names[i] = rest[0].name; rest[0].class >= 0 {
-						e.Classes[i] = &classes[i][rest[0].class]
+					var class *program.Class
+					if rest[0].class >= 0 {
+						class = &classes[i][rest[0].class]
 					}
+					b.classes, b.names = append(b.classes, class), append(b.names, rest[0].name)
 				}
-				byKey[string(key)], c.all = e, append(c.all, e)
 			}
-			if len(e.on) == 0 || e.on[len(e.on)-1].name != iface {
-				e.on = append(e.on, linkPart{name: iface})
-			}
-			part := &e.on[len(e.on)-1]
-			part.extents = append(part.extents, extent{from, to})
 			for i, rest := range spans {
 				if rest[0].to == to {
 					spans[i] = rest[1:]
@@ -265,10 +284,34 @@ func (s *Space) cut(field flowset.Field, tables []*program.Table) (c cut) {
 			}
 		}
 		if iface == "" {
-			c.own = slices.Clip(c.all)
+			owned = len(b.firsts)
 		}
 	}
+
+	all.list, c.all = slices.Clone(b.pieces), make([]*End, len(b.firsts))
+	ends, ofEnds, names := make([]End, len(b.firsts)), slices.Clone(b.classes), slices.Clone(b.names)
+	for i, first := range b.firsts {
+		ends[i] = End{Own: i < owned, Classes: ofEnds[i*n : (i+1)*n : (i+1)*n], names: names[i*n : (i+1)*n], of: all, first: first, field: field}
+		c.all[i] = &ends[i]
+	}
+	c.own = c.all[:owned:owned]
 	return c
+}
+
+// cutting is a cut in the making. firsts and lasts have a piece for each end, and classes and names an entry for each end and table.
+type cutting struct {
+	byKey         map[string]int
+	pieces        []piece
+	firsts, lasts []int32
+	classes       []*program.Class
+	names         []className
+}
+
+func (b *cutting) reset() {
+	if clear(b.byKey); b.byKey == nil {
+		b.byKey = map[string]int{}
+	}
+	*b = cutting{b.byKey, b.pieces[:0], b.firsts[:0], b.lasts[:0], b.classes[:0], b.names[:0]}
 }
 
 // onlyBridge reports whether an interface leads to containers and to no zone. No table judges its flows as they come.

@@ -38,6 +38,7 @@ type Space struct {
 	classLists  map[*program.Class]int32
 	spans       map[*program.Class][]span
 	scratch     []span
+	cutting     cutting
 	cuts        map[string]cut
 	projections map[projection]addrset.Set
 	selections  map[selection][]*End
