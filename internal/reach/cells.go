@@ -3,6 +3,7 @@ package reach
 import (
 	"iter"
 	"slices"
+	"sync"
 
 	"sluice/internal/addrset"
 	"sluice/internal/flowset"
@@ -130,45 +131,53 @@ func (s *Space) Cells(scope flowset.Set, t *program.Table) iter.Seq[Cell] {
 	})
 }
 
-// edit is the rules that only one of two lists has, and for each zone those of them that name it at either end.
-type edit struct{ from, to [2]map[string][]int }
+// edit is the rules that only one of two lists has, by the list and by the zones of their sources.
+type edit [2]map[string][]*program.Rule
 
 func (s *Space) edit(a, b *view) *edit {
 	if e := s.edits[[2]*view{a, b}]; e != nil {
 		return e
 	}
-	e, number := new(edit), 0
+	e := new(edit)
 	inA, inB := seq.Common(a.keys, b.keys)
 	for side, shared := range [][]bool{inA, inB} {
-		e.from[side], e.to[side] = map[string][]int{}, map[string][]int{}
+		e[side] = map[string][]*program.Rule{}
 		for i, r := range []*view{a, b}[side].Table.Rules {
 			if shared[i] {
 				continue
 			}
 			for _, t := range r.Source.Any {
-				e.from[side][t.Zone] = append(e.from[side][t.Zone], number)
+				e[side][t.Zone] = append(e[side][t.Zone], r)
 			}
-			for _, t := range r.Dest.Any {
-				e.to[side][t.Zone] = append(e.to[side][t.Zone], number)
-			}
-			number++
 		}
 	}
 	s.edits[[2]*view{a, b}] = e
 	return e
 }
 
-// touching returns the edited rules that can match an end.
-func touching(byZone [2]map[string][]int, e *End) (rules []int) {
-	for side, named := range byZone {
-		if len(named) > 0 && e.Classes[side] != nil {
-			rules = append(rules, named[program.AnyZone]...)
-			for _, zone := range e.Classes[side].Zones {
-				rules = append(rules, named[zone]...)
-			}
+// sidedZone is a zone in the first or the second of two tables.
+type sidedZone struct {
+	side int
+	zone string
+}
+
+// zones yields the zones that cover the end in the first two tables.
+func (e *End) zones(yield func(sidedZone) bool) {
+	for side, class := range e.Classes[:2] {
+		if class != nil && (!yield(sidedZone{side, program.AnyZone}) || slices.ContainsFunc(class.Zones, func(zone string) bool { return !yield(sidedZone{side, zone}) })) {
+			return
 		}
 	}
-	return rules
+}
+
+// touching returns the zones of a source that edited rules name.
+func (e *edit) touching(src *End) (zones []sidedZone) {
+	for z := range src.zones {
+		if e[z.side][z.zone] != nil {
+			zones = append(zones, z)
+		}
+	}
+	return zones
 }
 
 // ChangedCells yields the cells of some tables that meet a scope, less those in which the first two surely agree.
@@ -201,13 +210,19 @@ func (s *Space) ChangedCells(scope flowset.Set, tables ...*program.Table) iter.S
 		inbound = always
 	}
 
-	movedDst, byRule := make([]bool, len(dsts)), map[int][]int{}
+	movedDst := make([]bool, len(dsts))
 	for i, dst := range dsts {
 		movedDst[i] = moved(dst)
-		for _, rule := range touching(edit.to, dst) {
-			byRule[rule] = append(byRule[rule], i)
-		}
 	}
+	byZone := sync.OnceValue(func() map[sidedZone][]int {
+		places := map[sidedZone][]int{}
+		for i, dst := range dsts {
+			for z := range dst.zones {
+				places[z] = append(places[z], i)
+			}
+		}
+		return places
+	})
 	choose := func(src *End, differs func(int) bool) (chosen []*End) {
 		for i, dst := range dsts {
 			kind := forwarded
@@ -226,23 +241,27 @@ func (s *Space) ChangedCells(scope flowset.Set, tables ...*program.Table) iter.S
 	}
 	// Sources that the same edits touch have the same destinations.
 	chosen := map[bool]struct {
-		rules []int
+		zones []sidedZone
 		dsts  []*End
 	}{}
 	return g.cells(scope, func(src *End) []*End {
 		if moved(src) {
 			return choose(src, func(int) bool { return true })
 		}
-		rules := touching(edit.from, src)
+		zones := edit.touching(src)
 		last, ok := chosen[src.Own]
-		if !ok || !slices.Equal(last.rules, rules) {
+		if !ok || !slices.Equal(last.zones, zones) {
 			differs := slices.Clone(movedDst)
-			for _, rule := range rules {
-				for _, i := range byRule[rule] {
-					differs[i] = true
+			for _, z := range zones {
+				for _, rule := range edit[z.side][z.zone] {
+					for _, t := range rule.Dest.Any {
+						for _, i := range byZone()[sidedZone{z.side, t.Zone}] {
+							differs[i] = true
+						}
+					}
 				}
 			}
-			last.rules, last.dsts = rules, choose(src, func(i int) bool { return differs[i] })
+			last.zones, last.dsts = zones, choose(src, func(i int) bool { return differs[i] })
 			chosen[src.Own] = last
 		}
 		return last.dsts
