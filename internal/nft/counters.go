@@ -24,6 +24,14 @@ func (k *Kernel) Counters() (counters []Counter, err error) {
 	if k.applied == nil {
 		return nil, nil
 	}
+	err = reading(func() (err error) {
+		counters, err = k.counters()
+		return err
+	})
+	return counters, err
+}
+
+func (k *Kernel) counters() (counters []Counter, err error) {
 	counts := map[[2]string]string{}
 	for name, c := range k.applied.chains {
 		for _, r := range c.rules {
@@ -35,7 +43,7 @@ func (k *Kernel) Counters() (counters []Counter, err error) {
 		}
 	}
 	var table uint64
-	if err := k.socket.dump(unix.NFT_MSG_GETTABLE, "", func(a attributes) { table = a.number(tableHandle) }); err != nil {
+	if err := k.socket.dump(unix.NFT_MSG_GETTABLE, "", func(a attributes) { table = a.number(tableHandle) }); err != nil || table == 0 {
 		return nil, err
 	}
 	err = k.socket.dump(unix.NFT_MSG_GETRULE, "", func(a attributes) {

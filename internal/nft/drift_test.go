@@ -73,6 +73,27 @@ func TestAChangeThatMeetsTamperingStillReportsIt(t *testing.T) {
 	}
 }
 
+func TestTheTableMayGoWhileItIsRead(t *testing.T) {
+	t.Parallel()
+	d, rules := newDevice(t), lowerList(t, hostRules(20))
+	for times := range 24 {
+		for name, read := range map[string]func() error{
+			"a preview":    func() error { d.reopen(); d.deleteAfter(times); _, err := d.Preview(rules); return err },
+			"the counters": func() error { d.deleteAfter(times); _, err := d.Counters(); return err },
+		} {
+			d.apply(rules)
+			if err := read(); err != nil {
+				t.Fatalf("%s, with the table deleted after %d replies: %v", name, times, err)
+			}
+			d.AfterReceiving(0, func() {})
+		}
+	}
+}
+
+func (d *device) deleteAfter(replies int) {
+	d.AfterReceiving(replies, func() { d.nft("delete table inet sluice") })
+}
+
 func TestAnErrorAfterTheCommitIsFoundOut(t *testing.T) {
 	t.Parallel()
 	d := newDevice(t)

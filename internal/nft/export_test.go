@@ -63,3 +63,13 @@ func (k *Kernel) AfterEachBatch(f func()) {
 		return unix.Recvfrom(fd, into, flags)
 	}
 }
+
+// AfterReceiving calls a function once, when the socket has been read some number of times.
+func (k *Kernel) AfterReceiving(times int, f func()) {
+	k.socket.receive = func(fd int, into []byte, flags int) (int, unix.Sockaddr, error) {
+		if times--; times == -1 {
+			f()
+		}
+		return unix.Recvfrom(fd, into, flags)
+	}
+}

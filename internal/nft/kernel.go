@@ -127,7 +127,20 @@ func (k *Kernel) Remove() error {
 }
 
 // refresh reads the table again if any table has changed.
-func (k *Kernel) refresh(want *Ruleset) error {
+func (k *Kernel) refresh(want *Ruleset) error { return reading(func() error { return k.reread(want) }) }
+
+// reading starts a read again if something was deleted between two of its dumps.
+func reading(read func() error) (err error) {
+	const patience = 10
+	for range patience {
+		if err = read(); !errors.Is(err, unix.ENOENT) {
+			break
+		}
+	}
+	return err
+}
+
+func (k *Kernel) reread(want *Ruleset) error {
 	generation, err := k.socket.generation()
 	if err != nil || generation == k.generation {
 		return err
