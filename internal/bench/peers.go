@@ -143,9 +143,9 @@ func (s peerSite) run(w work, command string) (took float64, ok bool) {
 	return took, true
 }
 
-// repeat takes samples of a peer: as many as there are runs, but no new one once the patience is half used up.
+// repeat takes samples of a peer: as many as there are runs up to three, but no new one once the patience is half used up.
 func (t *trial) repeat(sample func(i int) (float64, bool)) (all samples) {
-	for start := time.Now(); len(all) < t.runs && time.Since(start) < t.patience/2; {
+	for start := time.Now(); len(all) < min(t.runs, 3) && time.Since(start) < t.patience/2; {
 		s, ok := sample(len(all))
 		if !ok {
 			break

@@ -10,7 +10,7 @@ import (
 
 // rollOut runs the agents in this process, so they share the machine's cores with the server.
 func rollOut(t *trial) {
-	const spareFiles, mostRuns = 500, 3
+	const spareFiles = 500
 	var files unix.Rlimit
 	t.check(unix.Getrlimit(unix.RLIMIT_NOFILE, &files))
 	agents := min(t.size, int(min(files.Max, 1<<30))-spareFiles)
@@ -18,7 +18,7 @@ func rollOut(t *trial) {
 		t.line("  The limit of %d open files allows only %d agents.", files.Max, agents)
 	}
 	var enrol, rollout, serverCPU, agentsCPU, reconnect, peak samples
-	for range min(t.runs, mostRuns) {
+	for range max(t.runs/3, 1) { // One takes over a minute.
 		dir, err := os.MkdirTemp(t.dir, "fleet-")
 		t.check(err)
 		r, err := standin.Measure(t.ctx, t.binary, dir, agents)
