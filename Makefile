@@ -4,6 +4,8 @@ LINT_VERSION := v2.15.0
 LINT := $(TOOLS)/golangci-lint-$(LINT_VERSION)/golangci-lint
 NFPM_VERSION := v2.48.0
 NFPM := $(TOOLS)/nfpm-$(NFPM_VERSION)/nfpm
+# The checks use the tests' flags, so that everything is compiled once.
+RACE := GOFLAGS="$(GOFLAGS) -race"
 
 export PATH := $(PATH):$(TOOLS)/bin:/usr/sbin:/sbin
 export SLUICE_TOOLS := $(TOOLS)
@@ -21,12 +23,13 @@ $(NFPM):
 	GOBIN=$(@D) go install github.com/goreleaser/nfpm/v2/cmd/nfpm@$(NFPM_VERSION)
 
 # Tests with real processes mostly wait, so more of them run at once than there may be cores.
-test: tools lint
-	go test -race -count=1 -parallel 4 -timeout 12m ./...
+test:
+	$(MAKE) -j2 tools lint
+	$(RACE) go test -count=1 -parallel 4 -timeout 12m ./...
 
 lint: $(LINT)
-	go vet ./...
-	$(LINT) run ./...
+	$(RACE) go vet ./...
+	$(RACE) $(LINT) run ./...
 
 tools:
 	scripts/tools.sh $(TOOLS)
