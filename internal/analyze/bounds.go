@@ -77,19 +77,20 @@ func surelyMatches(c program.Case, t *program.Table, cell reach.Cell) bool {
 // boundsIndex finds the cases of a list that may overlap something, without trying each.
 type boundsIndex struct {
 	cases []bounds
-	// sorted has the cases' places, with neighbours together. Each block covers blockSize of those.
+	// sorted has the cases' places, with neighbours together.
 	sorted []int
-	blocks []bounds
+	// levels starts with the bounds of those. Each bound of a later level covers blockSize of the level before.
+	levels [][]bounds
 }
 
-const blockSize = 64
+const blockSize = 16
 
 func newBoundsIndex(cases []program.Case, t *program.Table) *boundsIndex {
 	ix := &boundsIndex{cases: make([]bounds, len(cases)), sorted: make([]int, len(cases))}
 	for i, c := range cases {
 		ix.cases[i], ix.sorted[i] = boundsOf(c, t), i
 	}
-	if len(cases) > blockSize {
+	if len(cases) > 4*blockSize {
 		// The field that tells most cases apart gives the tightest blocks.
 		most := 0
 		for _, by := range []func(a, b int) int{
@@ -106,28 +107,47 @@ func newBoundsIndex(cases []program.Case, t *program.Table) *boundsIndex {
 			}
 		}
 	}
-	for block := range slices.Chunk(ix.sorted, blockSize) {
-		cover := ix.cases[block[0]]
-		for _, i := range block[1:] {
-			cover.widen(&ix.cases[i])
-		}
-		ix.blocks = append(ix.blocks, cover)
+	level := make([]bounds, len(cases))
+	for n, i := range ix.sorted {
+		level[n] = ix.cases[i]
+	}
+	for ix.levels = [][]bounds{level}; len(level) > blockSize; ix.levels = append(ix.levels, level) {
+		level = covers(level)
 	}
 	return ix
 }
 
-// meeting returns, in order, the places of the cases whose bounds meet others.
-func (ix *boundsIndex) meeting(b *bounds) (places []int) {
-	for n := range ix.blocks {
-		if !ix.blocks[n].meets(b) {
-			continue
+func covers(level []bounds) (out []bounds) {
+	for block := range slices.Chunk(level, blockSize) {
+		cover := block[0]
+		for i := range block {
+			cover.widen(&block[i])
 		}
-		for _, i := range ix.sorted[n*blockSize : min((n+1)*blockSize, len(ix.sorted))] {
-			if ix.cases[i].meets(b) {
-				places = append(places, i)
-			}
+		out = append(out, cover)
+	}
+	return out
+}
+
+// meeting returns, in order, the places of the cases whose bounds meet others.
+func (ix *boundsIndex) meeting(b *bounds) []int {
+	if len(ix.cases) == 0 {
+		return nil
+	}
+	places := ix.search(nil, b, len(ix.levels)-1, 0)
+	slices.Sort(places)
+	return places
+}
+
+func (ix *boundsIndex) search(places []int, b *bounds, depth, block int) []int {
+	level := ix.levels[depth]
+	for n := block * blockSize; n < min((block+1)*blockSize, len(level)); n++ {
+		switch {
+		case !level[n].meets(b):
+		case depth == 0:
+			places = append(places, ix.sorted[n])
+		default:
+			places = ix.search(places, b, depth-1, n)
 		}
 	}
-	slices.Sort(places)
 	return places
 }

@@ -5,11 +5,9 @@ import (
 	"fmt"
 	"net/netip"
 	"os"
-	"os/exec"
 	"runtime"
 	"slices"
 	"sync"
-	"syscall"
 
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netns"
@@ -214,59 +212,4 @@ func (n *Node) Route(via string, prefixes ...string) *Node {
 		return nil
 	})
 	return n
-}
-
-// Process is a program that runs in a node until it ends or the lab closes.
-type Process struct {
-	cmd  *exec.Cmd
-	done chan struct{}
-	err  error
-}
-
-// Start starts a command in the node.
-func (n *Node) Start(cmd *exec.Cmd) (*Process, error) {
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
-	var err error
-	if n.system != nil {
-		err = n.startInSystem(cmd)
-	} else {
-		err = n.Do(cmd.Start)
-	}
-	if err != nil {
-		return nil, err
-	}
-	p := &Process{cmd: cmd, done: make(chan struct{})}
-	go func() {
-		p.err = cmd.Wait()
-		close(p.done)
-	}()
-	n.lab.onClose(p.Kill)
-	return p, nil
-}
-
-// Run runs a command in the node to its end.
-func (n *Node) Run(cmd *exec.Cmd) error {
-	p, err := n.Start(cmd)
-	if err != nil {
-		return err
-	}
-	return p.Wait()
-}
-
-// Wait returns how the process ended.
-func (p *Process) Wait() error {
-	<-p.done
-	return p.err
-}
-
-// Signal sends a signal, unless the process has ended.
-func (p *Process) Signal(s syscall.Signal) { _ = p.cmd.Process.Signal(s) }
-
-// ID returns the process ID.
-func (p *Process) ID() int { return p.cmd.Process.Pid }
-
-// Kill ends the process and waits for that.
-func (p *Process) Kill() {
-	p.Signal(syscall.SIGKILL)
-	<-p.done
 }

@@ -39,7 +39,7 @@ func (p *Postgres) command(ctx context.Context, program string, args ...string) 
 	cmd := exec.CommandContext(ctx, program, append([]string{"-D", filepath.Join(p.Dir, "data")}, args...)...)
 	cmd.Dir = p.Dir
 	cmd.SysProcAttr = &syscall.SysProcAttr{
-		Pdeathsig: syscall.SIGQUIT, Cloneflags: syscall.CLONE_NEWUSER,
+		Cloneflags:  syscall.CLONE_NEWUSER,
 		UidMappings: []syscall.SysProcIDMap{{ContainerID: 1, HostID: os.Geteuid(), Size: 1}},
 		GidMappings: []syscall.SysProcIDMap{{ContainerID: 1, HostID: os.Getegid(), Size: 1}},
 	}
@@ -59,8 +59,8 @@ func (p *Postgres) Start(ctx context.Context) error {
 	defer func() { _ = log.Close() }()
 	// A crash of its processes loses nothing without fsync: only one of the machine would.
 	cmd := p.command(context.WithoutCancel(ctx), "postgres", "-k", p.Dir, "-h", listen, "-F", "-c", "shared_buffers=16MB", "-c", "dynamic_shared_memory_type=mmap")
-	cmd.Stdout, cmd.Stderr = log, log
-	if err := start(cmd.Start); err != nil {
+	cmd.Stdout, cmd.Stderr, cmd.SysProcAttr.Pdeathsig = log, log, syscall.SIGQUIT
+	if err := Lastingly(func() error { return start(cmd.Start) }); err != nil {
 		return err
 	}
 	done := make(chan struct{}, 1)

@@ -101,9 +101,7 @@ func (n *Node) inSystem(f func() error) error {
 	if n.system == nil {
 		return errors.New(n.Name + " has not been booted")
 	}
-	done := make(chan error)
-	n.system <- func() { done <- f() }
-	return <-done
+	return callOn(n.system, f)
 }
 
 func mountSystem(packages string) error {

@@ -1,9 +1,13 @@
 package lab
 
 import (
+	"errors"
+	"fmt"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 )
 
@@ -43,5 +47,31 @@ func TestBootedNodeKeepsItsChangesToItself(t *testing.T) {
 	}
 	if text, _ := os.ReadFile(shared); string(text) != "seen\n" {
 		t.Errorf("the temporary directory is not shared")
+	}
+}
+
+// A booted node's thread ends with its lab, and the kernel signals the children of a thread that ends.
+func TestProcessesOutliveOtherThreads(t *testing.T) {
+	l := New()
+	t.Cleanup(l.Close)
+	n, cmd := l.Node("box"), exec.CommandContext(t.Context(), "cat")
+	in, _ := cmd.StdinPipe() // Neither has been set.
+	var p *Process
+	var thread int
+	started, calls := make(chan error), make(chan func())
+	go serveOnOwnThread(calls)
+	calls <- func() {
+		var err error
+		p, err = n.Start(cmd)
+		thread = syscall.Gettid()
+		started <- err
+	}
+	if err := errors.Join(l.Err(), <-started); err != nil {
+		t.Fatal(err)
+	}
+	close(calls)
+	ended := Until(t.Context(), func() bool { _, err := os.Stat(fmt.Sprint("/proc/self/task/", thread)); return err != nil })
+	if err := errors.Join(ended, in.Close(), p.Wait()); err != nil {
+		t.Error(err)
 	}
 }

@@ -124,7 +124,7 @@ func (r *run) serve(ctx context.Context) error {
 	defer func() { _ = log.Close() }()
 	cmd := exec.CommandContext(ctx, r.binary, "serve", "--data", r.dir, "--listen", ":"+port, "--asn-source", "none", "--resolver", "127.0.0.1")
 	cmd.Stderr, cmd.SysProcAttr = log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	if err := cmd.Start(); err != nil {
+	if err := lab.Lastingly(cmd.Start); err != nil {
 		return err
 	}
 	r.server = cmd
