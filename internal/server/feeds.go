@@ -58,18 +58,21 @@ func stands(agent store.Credential, fleet *rollout.Fleet, contacts map[string]co
 
 // submitFor is submit for an agent whose credential still stands.
 func (s *server) submitFor(ctx context.Context, apply func(*draft)) error {
-	agent := credential(ctx)
-	return s.submit(ctx, func(d *draft) {
+	return s.submit(ctx, ifStanding(credential(ctx), apply))
+}
+
+func ifStanding(agent store.Credential, apply func(*draft)) func(*draft) {
+	return func(d *draft) {
 		if stands(agent, d.fleet, d.contacts) {
 			apply(d)
 		}
-	})
+	}
 }
 
 // report takes a confirmation or a failure.
 func (s *server) report(ctx context.Context, report api.Report) (api.Nothing, error) {
 	name := caller(ctx)
-	return api.Nothing{}, s.submitFor(ctx, func(d *draft) {
+	apply := ifStanding(credential(ctx), func(d *draft) {
 		d.hear(name, report)
 		d.fleet.Confirm(name, report.Serial, report.Program)
 		// Across a restore, an agent can finish taking a program whose serial has since been used again.
@@ -79,6 +82,12 @@ func (s *server) report(ctx context.Context, report api.Report) (api.Nothing, er
 			d.advance = true
 		}
 	})
+	// Thousands of waiting requests would take a tenth of the server's memory. If the term ends before
+	// the report is stored, the agent connects again, and repeats it then.
+	if s.storming() {
+		return api.Nothing{}, s.enqueue(ctx, event{apply: apply, from: name})
+	}
+	return api.Nothing{}, s.submit(ctx, apply)
 }
 
 // programFeed keeps a device online, and sends it each program that it is handed. If several were
