@@ -25,8 +25,12 @@ func (s *session) log() *cobra.Command {
 	var device string
 	var denied, follow bool
 	var lines int
-	cmd := s.command("log", "Show the packets that the fleet has denied, or logged by a rule", "sluice log --device edge --denied --follow", 0, 0,
-		func(ctx context.Context, _ []string) error {
+	cmd := s.command("log [DEVICE]", "Show the packets that the fleet has denied, or logged by a rule", "sluice log --device edge --denied --follow", 0, 1,
+		func(ctx context.Context, args []string) error {
+			device, err := namedOnce(device, args)
+			if err != nil {
+				return err
+			}
 			if lines < 0 || lines > maxLogLines {
 				return usage("--lines must be from 0 to %d", maxLogLines)
 			}
@@ -39,7 +43,7 @@ func (s *session) log() *cobra.Command {
 			log, err := api.Get[api.Log](ctx, client, route+"&limit="+strconv.Itoa(lines))
 			switch {
 			case err != nil:
-				return err
+				return unanswered(err)
 			case follow:
 				return s.followLog(ctx, client, route, log)
 			}
@@ -55,6 +59,17 @@ func (s *session) log() *cobra.Command {
 	f.BoolVarP(&follow, "follow", "f", false, "go on until interrupted; with --json, print one packet on each line")
 	f.IntVarP(&lines, "lines", "n", 100, "start with the last so many")
 	return cmd
+}
+
+// namedOnce returns the device that is given as a flag or as the only argument.
+func namedOnce(flag string, args []string) (string, error) {
+	switch {
+	case len(args) == 0:
+		return flag, nil
+	case flag != "":
+		return "", usage("name the device once, with --device or without")
+	}
+	return args[0], nil
 }
 
 // followLog outlasts a restart of the server, but not a refusal.
@@ -149,10 +164,9 @@ func (s *session) counters() *cobra.Command {
 	var unused bool
 	cmd := s.command("counters [DEVICE]", "Count each rule's hits, in the fleet or on one device", "sluice counters edge\n  sluice counters --unused", 0, 1,
 		func(ctx context.Context, args []string) error {
-			if len(args) == 1 && device != "" {
-				return usage("name the device once, with --device or without")
-			} else if len(args) == 1 {
-				device = args[0]
+			device, err := namedOnce(device, args)
+			if err != nil {
+				return err
 			}
 			counters, err := get[api.FleetCounters](ctx, s, "/v1/counters?device="+url.QueryEscape(device))
 			if err != nil {

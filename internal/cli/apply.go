@@ -81,7 +81,7 @@ func (s *session) apply() *cobra.Command {
 			if sub.Files, err = s.readPolicy(args[0]); err != nil {
 				return err
 			}
-			return s.submit(ctx, sub)
+			return orLocal(s.submit(ctx, sub))
 		})
 	sub.flags(cmd)
 	here.flags(cmd)

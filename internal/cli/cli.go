@@ -116,8 +116,11 @@ func (s *session) command(use, short, example string, least, most int, run func(
 	return &cobra.Command{
 		Use: use, Short: short, Example: "  " + example,
 		Args: func(cmd *cobra.Command, args []string) error {
-			if len(args) < least || len(args) > most {
-				return usage("usage: %s", cmd.UseLine())
+			switch {
+			case len(args) < least:
+				return usage("too few arguments; write %s", cmd.UseLine())
+			case len(args) > most:
+				return usage("too many arguments; write %s", cmd.UseLine())
 			}
 			return nil
 		},

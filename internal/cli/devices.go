@@ -33,7 +33,11 @@ func (s *session) enroll() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return report(s, token, func() { s.printf("%s", token.Token) })
+			return report(s, token, func() {
+				if s.printf("%s", token.Token); isTerminal(s.stdout) {
+					s.notef("It expires %s. On the machine, run: sudo sluice agent --join TOKEN", relative(token.Expires))
+				}
+			})
 		})
 	durationVar(cmd.Flags(), &request.TTL, "ttl", 24*time.Hour, "how long the token can be used")
 	cmd.Flags().IntVar(&request.Uses, "uses", 1, "how many machines of a template can join with it")
@@ -65,6 +69,9 @@ func (s *session) devices() *cobra.Command {
 			return report(s, retired, func() {
 				if s.printf("Retired %s.", retired.Name); retired.Online {
 					s.printf(`It was online, and keeps its last rules until "sluice uninstall" is run there.`)
+					if retired.Template != "" {
+						s.printf(`While its agent has a join token with uses left, it joins again; stop the agent, or see "sluice tokens list".`)
+					}
 				}
 			})
 		})

@@ -20,10 +20,12 @@ func (s *session) explain() *cobra.Command {
 	cmd := s.command("explain {POLICY --device D | --live} --from ADDR --to ADDR --service S", "Say what a device does with a flow, and which line decides",
 		"sluice explain policy.yaml --device edge --from 10.1.0.5 --to 10.4.0.10 --service tcp/22\n  sluice explain --live --from 203.0.113.7 --to 198.51.100.1 --service https", 0, 1,
 		func(ctx context.Context, args []string) error {
-			if live == (len(args) == 1) {
-				return usage("name a policy, or use --live to ask the server, but not both")
-			}
-			if live {
+			switch {
+			case live && len(args) == 1:
+				return usage("--live asks the server about its own policy; leave out --live or %s", args[0])
+			case !live && len(args) == 0:
+				return usage("no policy is named; name its file, or add --live to ask the server")
+			case live:
 				return s.explainLive(ctx, q)
 			}
 			r, err := s.load(args[0])

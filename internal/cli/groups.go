@@ -24,6 +24,7 @@ func (s *session) groups() *cobra.Command {
 			list, err = localGroups(state)
 		} else {
 			list, err = get[api.Groups](ctx, s, "/v1/groups")
+			err = orLocal(err)
 		}
 		if err != nil {
 			return err
@@ -37,6 +38,7 @@ func (s *session) groups() *cobra.Command {
 				g, err = localGroup(state, args[0])
 			} else {
 				g, err = get[api.Group](ctx, s, "/v1/groups/"+segment(args[0]))
+				err = orLocal(err)
 			}
 			if err != nil {
 				return err

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -130,20 +131,44 @@ func (s *session) client() (*api.Client, error) {
 	path := cmp.Or(given, filepath.Join(defaultDataDir(), "admin.json"))
 	data, err := os.ReadFile(path)
 	if given == "" && errors.Is(err, fs.ErrNotExist) {
-		return nil, errors.New("no server is named; point --context or SLUICE_CONTEXT at the admin.json that \"sluice serve\" wrote")
+		return nil, fmt.Errorf(`%w, and there is no %s; point --context or SLUICE_CONTEXT at the admin.json that "sluice serve" wrote`, errNoServer, path)
 	}
 	var c api.Context
 	var client *api.Client
 	if err == nil {
-		err = json.Unmarshal(data, &c)
+		if json.Unmarshal(data, &c) != nil {
+			err = errors.New("it is not a JSON object with a server, its authority and a token")
+		}
 	}
 	if err == nil {
 		client, err = c.Client()
 	}
-	if err != nil {
-		return nil, fmt.Errorf("the context %s cannot be used: %w; use the admin.json that \"sluice serve\" wrote", path, err)
+	if err == nil {
+		return client, nil
 	}
-	return client, nil
+	remedy := `use the admin.json that "sluice serve" wrote, or a file from "sluice tokens create --output"`
+	if errors.Is(err, fs.ErrPermission) {
+		remedy = `run as its owner, or use a file of your own from "sluice tokens create --output"`
+	}
+	return nil, fmt.Errorf("the context %s cannot be used: %w; %s", path, err, remedy)
+}
+
+var errNoServer = errors.New("no server is named")
+
+// orLocal is for commands that also work with no server, whose user may only have left out --local.
+func orLocal(err error) error {
+	if errors.Is(err, errNoServer) {
+		return fmt.Errorf("%w, or add --local for this machine alone", err)
+	}
+	return err
+}
+
+// unanswered adds the remedy if a request failed for want of a connection.
+func unanswered(err error) error {
+	if op, ok := errors.AsType[*net.OpError](err); ok && op.Op == "dial" {
+		return fmt.Errorf(`%w; check that "sluice serve" runs there, and that nothing on the way stops its port`, err)
+	}
+	return err
 }
 
 func call[Out, In any](ctx context.Context, s *session, method, route string, in In) (out Out, err error) {
@@ -153,7 +178,8 @@ func call[Out, In any](ctx context.Context, s *session, method, route string, in
 	}
 	defer client.Close()
 	defer s.working("Waiting for the server")()
-	return api.Call[Out](ctx, client, method, route, in)
+	out, err = api.Call[Out](ctx, client, method, route, in)
+	return out, unanswered(err)
 }
 
 func get[Out any](ctx context.Context, s *session, route string) (Out, error) {

@@ -17,6 +17,7 @@ import (
 
 	"sluice/internal/agent"
 	"sluice/internal/analyze"
+	"sluice/internal/api"
 	"sluice/internal/machine"
 	"sluice/internal/nft"
 	"sluice/internal/policy"
@@ -79,7 +80,8 @@ func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error)
 	if err := here.CheckSettled(ctx); err != nil {
 		return err
 	}
-	refusals, collisions := analyze.Occupied(nil, p.revision, p.device.Name, here.Survey(ctx).Holders(), func(*policy.Setting) bool { return true })
+	survey := here.Survey(ctx)
+	refusals, collisions := analyze.Occupied(nil, p.revision, p.device.Name, survey.Holders(), func(*policy.Setting) bool { return true })
 	if refusals != nil {
 		return refusals
 	}
@@ -98,8 +100,9 @@ func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error)
 		// ConfirmBy is when the change will be undone.
 		ConfirmBy time.Time       `json:"confirm_by,omitzero"`
 		Paused    bool            `json:"paused,omitempty"`
+		Adopted   bool            `json:"adopted,omitempty"`
 		Warnings  policy.Problems `json:"warnings"`
-	}{Device: p.device.Name, Program: p.revision.Devices[p.device.Name].Program.Hash(), Warnings: append(p.revision.Warnings(), collisions...)}
+	}{Device: p.device.Name, Adopted: p.device.Adopted, Program: p.revision.Devices[p.device.Name].Program.Hash(), Warnings: append(p.revision.Warnings(), collisions...)}
 	for _, g := range change.Stale {
 		warning := policy.Problem{Pos: p.revision.Policy.Groups[g.Name].Pos, Message: fmt.Sprintf("group %s keeps its last members: %s", g.Name, g.Problem), Remedy: "mend its source"}
 		if g.Suspect != nil {
@@ -146,6 +149,9 @@ func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error)
 		} else {
 			s.printf("No change: this machine already runs the program of %s.", out.Device)
 		}
+		if words := besideWords(out.Adopted, survey.Firewalls); words != "" {
+			s.paint(notable, "%s", words)
+		}
 		if out.Warning != "" {
 			s.notef("warning: %s", oneLine(out.Warning))
 		}
@@ -156,6 +162,23 @@ func (s *session) applyLocal(ctx context.Context, l local, yes bool) (err error)
 			s.printf("This machine is paused, and filters nothing until: %s", inState("sluice resume", l.state))
 		}
 	})
+}
+
+// besideWords says who decides on a machine, unless that is the policy alone.
+func besideWords(adopted bool, found []api.FoundFirewall) string {
+	var others []string
+	for _, f := range found {
+		others = append(others, f.Name)
+	}
+	switch {
+	case adopted && others == nil:
+		return `The device is adopted and no other firewall is active, so only modules' ports are guarded. To enforce the policy, remove "mode: adopted".`
+	case adopted:
+		return fmt.Sprintf(`The device is adopted, so %s still decides. Remove "mode: adopted" and apply again before you turn that off.`, names(others))
+	case others != nil:
+		return fmt.Sprintf("A flow must also pass %s, until you turn that off.", names(others))
+	}
+	return ""
 }
 
 // runStandalone applies a policy and keeps its groups fresh. SIGHUP has it read the policy again.

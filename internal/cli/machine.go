@@ -138,7 +138,7 @@ func (s *session) resume() *cobra.Command {
 		}
 		return report(s, struct {
 			Paused bool `json:"paused"`
-		}{}, func() { s.printf("This machine is not paused.") })
+		}{}, func() { s.printf("This machine's rules apply: it is not paused now.") })
 	})
 }
 
@@ -224,7 +224,7 @@ func (s *session) withLocalStatus(cmd *cobra.Command) *cobra.Command {
 			if err := refuseFlags(cmd, "needs --local", "state"); err != nil {
 				return err
 			}
-			return fleet(cmd, args)
+			return orLocal(fleet(cmd, args))
 		}
 		s.started = true
 		status, err := agent.Look(cmd.Context(), state)

@@ -22,7 +22,7 @@ type review struct {
 }
 
 func (r *review) flags(cmd *cobra.Command) {
-	cmd.Flags().StringVar(&r.format, "format", "text", "`text`, markdown or json")
+	cmd.Flags().StringVar(&r.format, "format", "text", "the report's `format`: text, markdown or json")
 	cmd.Flags().BoolVar(&r.exitCode, "exit-code", false, "exit with status 3 if the change opens anything")
 }
 

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"os"
 
 	"sluice/internal/agent"
 	"sluice/internal/live"
@@ -23,6 +24,7 @@ func withSurvey(ctx context.Context, m starter.Machine) (starter.Machine, error)
 	for _, f := range survey.Firewalls {
 		m.Firewalls = append(m.Firewalls, f.Name)
 	}
+	m.Unsure = os.Geteuid() != 0
 	m.Holders = survey.Holders()
 	return m, nil
 }

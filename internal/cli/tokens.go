@@ -63,7 +63,7 @@ func (s *session) createToken() *cobra.Command {
 			return report(s, token.TokenInfo, func() { s.printf("Wrote %s. Use it with --context or SLUICE_CONTEXT.", output) })
 		})
 	f := cmd.Flags()
-	f.StringVar((*string)(&request.Role), "role", string(api.ReadRole), "what it may do: `read`, apply or admin")
+	f.StringVar((*string)(&request.Role), "role", string(api.ReadRole), "its `role`: read, apply or admin")
 	durationVar(f, &request.TTL, "ttl", 0, "how long it works (default until it is revoked)")
 	f.StringVarP(&output, "output", "o", "", "write a context `file` with the token, and print no secret")
 	return cmd

@@ -25,6 +25,8 @@ type Machine struct {
 	Forwards    bool
 	// Firewalls names the other firewalls that are active.
 	Firewalls []string
+	// Unsure says that the kernel could not be read, so that those are only presumed.
+	Unsure bool
 }
 
 // Link is an interface with its addresses, each with the length of its subnet.
@@ -111,8 +113,12 @@ func (w *writer) device(m Machine) {
 		w.line("    class: host")
 	}
 	if m.Firewalls != nil {
-		w.line("    # %s is active here. While the device is adopted, that keeps deciding, and Sluice only counts", strings.Join(m.Firewalls, " and "))
-		w.line("    # what this policy would drop. Remove the next line to enforce it.\n    mode: adopted")
+		found := strings.Join(m.Firewalls, " and ") + " is"
+		if m.Unsure {
+			found = "Another firewall may be"
+		}
+		w.line("    # %s active here. While the device is adopted, that keeps deciding, and this policy", found)
+		w.line("    # is not enforced. Remove the next line to enforce it, before you turn the other off.\n    mode: adopted")
 	}
 	allow := []string{"dhcp-client"}
 	for _, kind := range []struct {
