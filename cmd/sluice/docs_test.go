@@ -1,9 +1,11 @@
 package main
 
 import (
+	"cmp"
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -13,7 +15,9 @@ import (
 var (
 	codeBlock  = regexp.MustCompile("(?ms)^```(\\w+)\n(.*?)^```$")
 	namedBlock = regexp.MustCompile(`^# (\S+\.yaml)\n`)
-	link       = regexp.MustCompile(`\]\(([^):#]+)[#)]`)
+	link       = regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]+))?\)`)
+	headline   = regexp.MustCompile(`(?m)^#+ (.*)$`)
+	notInSlug  = regexp.MustCompile(`[^a-z0-9 _-]`)
 	mention    = regexp.MustCompile(`(?m)(?:^|[\s"(/` + "`" + `])sluice ((?:groups |rollout |tokens |devices |settings |modules |import )?[a-z]+)([^\n` + "`" + `|)#]*)`)
 	longFlag   = regexp.MustCompile(`--[a-z-]+`)
 )
@@ -45,12 +49,23 @@ func TestDocs(t *testing.T) {
 				}
 			}
 			for _, target := range link.FindAllStringSubmatch(text, -1) {
-				if _, err := os.Stat(filepath.Join(filepath.Dir(page), target[1])); err != nil {
+				path := filepath.Join(filepath.Dir(page), cmp.Or(target[1], filepath.Base(page)))
+				if _, err := os.Stat(path); err != nil {
 					t.Error(err)
+				} else if target[2] != "" && !slices.Contains(anchors(path), target[2]) {
+					t.Errorf("%s has no heading for #%s", path, target[2])
 				}
 			}
 		})
 	}
+}
+
+// anchors returns the names by which links reach a page's headings.
+func anchors(page string) (names []string) {
+	for _, h := range headline.FindAllStringSubmatch(codeBlock.ReplaceAllString(string(must(os.ReadFile(page))), ""), -1) {
+		names = append(names, strings.ReplaceAll(notInSlug.ReplaceAllString(strings.ToLower(h[1]), ""), " ", "-"))
+	}
+	return names
 }
 
 // replay runs a transcript. The first command that needs a server starts one, with the policy that
@@ -58,9 +73,9 @@ func TestDocs(t *testing.T) {
 func (s *site) replay(transcript string) {
 	for _, exchange := range strings.Split("\n"+transcript, "\n$ ")[1:] {
 		line, want, _ := strings.Cut(exchange, "\n")
-		if fleet, err := os.ReadFile(s.Path("fleet.yaml")); err == nil && s.server == nil {
+		if _, err := os.Stat(s.Path("fleet.yaml")); err == nil && s.server == nil {
 			s.serve()
-			s.run("apply", s.write(string(fleet)), "--yes")
+			s.run("apply", "fleet.yaml", "--yes")
 			s.agent(s.edge, s.core)
 			s.await(lab.Settled(2))
 		}

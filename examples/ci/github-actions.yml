@@ -1,4 +1,5 @@
 # For .github/workflows/. The runner must have sluice and gh, and reach the server.
+# It takes the policy from policy/ and the scripts from ci/. Each secret is a file from "sluice tokens create --output".
 name: firewall
 on:
   pull_request: {types: [opened, synchronize, labeled, unlabeled]}
