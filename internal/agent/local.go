@@ -28,6 +28,10 @@ type Local struct {
 
 // OpenLocal claims a state directory.
 func OpenLocal(dir, hook string, log *slog.Logger) (*Local, error) {
+	// A running agent has the lock, and stopping it would not help.
+	if id, _ := stateDir(dir).identity(); id != nil {
+		return nil, errEnrolled(stateDir(dir), id)
+	}
 	g, err := openGuard(dir, hook, log, lockPatience)
 	if err != nil {
 		return nil, err
@@ -37,8 +41,7 @@ func OpenLocal(dir, hook string, log *slog.Logger) (*Local, error) {
 	id, err := g.state.identity()
 	switch damage := errors.Join(floorErr, groupsErr); {
 	case id != nil:
-		err = fmt.Errorf(`this machine is enrolled as %s, so its rules come from the server; use "sluice apply" without --local, or delete %s to leave the fleet`,
-			id.Device, g.state.path(identityFile))
+		err = errEnrolled(g.state, id)
 	case errors.Is(damage, disk.ErrNewer):
 		err = damage
 	case damage != nil:
@@ -48,6 +51,11 @@ func OpenLocal(dir, hook string, log *slog.Logger) (*Local, error) {
 		return nil, errors.Join(err, g.close())
 	}
 	return &Local{g, hook, newKeeper(g.state, resolve.Config{}, groups, log)}, nil
+}
+
+func errEnrolled(state stateDir, id *identity) error {
+	return fmt.Errorf(`this machine is enrolled as %s, so its rules come from the server; use "sluice apply" without --local, or stop the agent and delete %s to leave the fleet`,
+		id.Device, state.path(identityFile))
 }
 
 // Close leaves the rules in force.

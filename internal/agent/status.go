@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"sluice/internal/api"
+	"sluice/internal/program"
 	"sluice/internal/workload"
 )
 
@@ -19,6 +20,8 @@ type Status struct {
 	Agent     bool  `json:"agent"`
 	Connected bool  `json:"connected"`
 	Rules     Rules `json:"rules"`
+	// Adopted says that the rules leave all but blocks and modules' ports to the machine's other firewalls.
+	Adopted bool `json:"adopted"`
 	// Program is the hash of the floor.
 	Program string     `json:"program,omitempty"`
 	Paused  bool       `json:"paused"`
@@ -48,6 +51,9 @@ func Look(ctx context.Context, dir string) (s Status, err error) {
 	pause, pauseErr := state.pause()
 	blocks, blocksErr := loadEither[blockList](state, blocksFile)
 	best := state.best()
+	if p := state.current().program; p != nil {
+		s.Adopted = p.Tables[program.Filter].Adopted
+	}
 	if id != nil {
 		s.Device, s.Servers = id.Device, id.Servers
 	}
