@@ -8,6 +8,7 @@ package importer
 import (
 	"fmt"
 	"net/netip"
+	"strconv"
 
 	"sluice/internal/addrset"
 	"sluice/internal/packet"
@@ -176,10 +177,23 @@ func (d *Draft) TurnOnForwarding(at Pos) {
 	}
 }
 
+// SetMSS caps the size of TCP segments on some interfaces.
+func (d *Draft) SetMSS(at Pos, link packet.Pattern, size string) {
+	if mss, err := strconv.ParseUint(size, 10, 16); err != nil || mss < 500 {
+		d.Report(at, Feature, "%q is not a segment size; write a number from 500 to 65535", size)
+	} else {
+		d.MSS[link] = strconv.FormatUint(mss, 10)
+	}
+}
+
 // Unsupported returns the cause of an omission: what Sluice cannot do, and what to do about it.
 func Unsupported(what, remedy string) error {
 	return fmt.Errorf("a policy cannot %s; %s", what, remedy)
 }
 
-// ErrEstablished is the cause of leaving out what a rule does to replies.
-var ErrEstablished = Unsupported("judge the later packets of a permitted connection", `refuse both directions with rules, or use "sluice block"`)
+// The causes of leaving out what both firewalls can do.
+var (
+	ErrEstablished = Unsupported("judge the later packets of a permitted connection", `refuse both directions with rules, or use "sluice block"`)
+	ErrLoopback    = Unsupported("filter or translate the firewall's traffic to itself", "have the service listen elsewhere")
+	ErrLogOnly     = Unsupported("log or count without a verdict", "set log: true on the entry that decides")
+)

@@ -91,6 +91,13 @@ func (s Services) Complement() Services {
 	return out
 }
 
+// Within reports whether the services have no ports outside a range. A translation to that range then keeps their ports.
+func (s Services) Within(ports packet.Range) bool {
+	return s != nil && !slices.ContainsFunc(s, func(one packet.Service) bool {
+		return !one.Proto.HasPorts() || !ports.Contains(one.Ports.First) || !ports.Contains(one.Ports.Last)
+	})
+}
+
 // OtherPorts returns the ports that some leave out, which may be none but is never nil.
 func OtherPorts(proto packet.Proto, ports packet.Ranges) packet.Ranges {
 	return append(packet.Ranges{}, ports.Merged().Complement(proto)...)

@@ -30,6 +30,11 @@ func filesOf(archive string) importer.Files {
 		if data, ok := files[filepath.Clean(path)]; ok {
 			return data, nil
 		}
+		for name := range files {
+			if strings.HasPrefix(name, filepath.Clean(path)+"/") {
+				return nil, fs.ErrInvalid // It is a directory.
+			}
+		}
 		return nil, fs.ErrNotExist
 	}
 }
@@ -142,6 +147,15 @@ func TestWhatIsLeftOutIsListed(t *testing.T) {
 		{"ufw/after.rules", "*filter\n-A ufw-after-input -m recent --update --seconds 9 --hitcount 3 -j DROP", 2, denial, "recent"},
 		{"ufw/after.rules", "*filter\n-I ufw-before-input -s 192.0.2.1 -j DROP", 2, denial, "only new connections"},
 		{"ufw/after.rules", "*filter\n:DOCKER-USER - [0:0]\n-A DOCKER-USER -j DROP", 3, denial, "nothing in these files leads to"},
+		{"shorewall/shorewall.conf", "CONFIG_PATH=/etc/shorewall:/etc/shorewall-common", 1, denial, "/etc/shorewall-common is missing"},
+		{"shorewall/restored", "iptables -I INPUT -j DROP", 1, denial, "never run"},
+		{"shorewall/rules", "DNAT net loc:10.0.0.1:6000-6009 udp 6000:6010", 1, permission, "several ports"},
+		{"ufw/after.rules", "*filter\n-I ufw-before-output -o lo -p tcp --dport 25 -j REJECT", 2, denial, "to itself"},
+		{"ufw/after.rules", "*nat\n-A OUTPUT -o lo -p tcp --dport 80 -j REDIRECT --to-port 8080", 2, permission, "to itself"},
+		{"ufw/after.rules", "*filter\n-A ufw-before-input -p tcp --dport 23 -j LOG", 2, feature, "without a verdict"},
+		{"ufw/after.rules", "*filter\n-A ufw-before-output -p tcp --tcp-flags ALL NONE -j DROP", 2, denial, "TCP flags"},
+		{"ufw/after.rules", "*filter\n-A ufw-before-output -p tcp ! --syn -j DROP", 2, denial, "TCP flags"},
+		{"ufw/after.rules", "*mangle\n-A FORWARD -s 10.0.0.0/8 -p tcp --syn -j TCPMSS --set-mss 1360", 2, feature, "some connections only"},
 		{"ufw/after.rules", "*filter\n-D INPUT 1", 2, denial, "not -D"},
 		{"ufw/after.rules", "*raw\n-A PREROUTING -j DROP", 2, denial, `"raw"`},
 		{"ufw/after.rules", "*nat\n-A OUTPUT -j DNAT --to 10.0.0.1", 2, permission, "OUTPUT"},
@@ -200,6 +214,44 @@ func TestLinesBecomeEntries(t *testing.T) {
 		if got := strings.Join(entries(run(t, "shorewall/rules", text).Policy), "\n"); got != want {
 			t.Errorf("%q:\n%s", text, cmp.Diff(want, got))
 		}
+	}
+}
+
+func TestUsualRecipesNeedNoOmission(t *testing.T) {
+	const ranged = "service: udp/6000-6010, to: 10.0.0.5}"
+	for _, c := range [][3]string{
+		{"shorewall/rules", "DNAT net loc:10.0.0.5:6000-6010 udp 6000:6010", ranged},
+		{"shorewall/rules", "Files(DROP) net fw\n-- shorewall/macro.Files --\nPARAM - - tcp 21 {helper=ftp}", "action: drop, source: net, dest: fw, service: files"},
+		{"shorewall/interfaces", "net eth0 - blacklist\n- eth1\n-- shorewall/hosts --\nloc eth1:10.0.0.0/8 blacklist", "loc: {subnets: 10.0.0.0/8}"},
+		{"shorewall/shorewall.conf", "CONFIG_PATH=:/etc/shorewall/local:/etc/shorewall:/usr/share/shorewall\n-- shorewall/rules --\nACCEPT net fw\n-- shorewall/local/rules --\nREJECT net fw", "action: reject"},
+		{"shorewall/policy", "fw all ACCEPT\nall all DROP", "other: {} # what is in no zone"},
+		{"ufw/after.rules", "*nat\n-A PREROUTING -p udp --dport 6000:6010 -j DNAT --to-destination 10.0.0.5:6000-6010", ranged},
+		{"ufw/after.rules", "*filter\n-A ufw-before-input -p tcp --tcp-flags FIN,SYN,RST,ACK SYN --dport 25 -j ACCEPT", "service: smtp"},
+		{"ufw/after.rules", "*mangle\n-A FORWARD -p tcp --tcp-flags SYN,RST SYN -j TCPMSS --clamp-mss-to-pmtu", `interfaces: {"*": {mss: pmtu}}`},
+		{"ufw/after.rules", "*filter\n-A ufw-before-forward -o wg0 -p tcp --syn -j TCPMSS --set-mss 1380", "interfaces: {wg0: {mss: 1380}}"},
+		{"ufw/after.rules", "*filter\n-A ufw-before-output -p gre -j LOG\n-A ufw-before-output -p gre -j REJECT\n-I ufw-before-output -m state --state ESTABLISHED -j ACCEPT", "service: gre, log: true"},
+		{"ufw/after.rules", "*filter\n-A ufw-before-input -i lo -j ACCEPT\n-A ufw-user-input -i lo -j DROP\n# End required lines\n-A ufw-user-input -p gre -j ACCEPT", "rules:\n  - {action: accept"},
+	} {
+		if r := run(t, c[0], c[1]); r.Omissions != nil || !strings.Contains(r.Policy, c[2]) {
+			t.Errorf("%q does not give just %q:\n%s", c[1], c[2], r.Policy)
+		}
+	}
+}
+
+func TestACopyOfOneFamilyFindsTheOthersFilesBesideIt(t *testing.T) {
+	files := filesOf(strings.ReplaceAll(strings.ReplaceAll(smallShorewall, "shorewall/", "copy/shorewall6/"), "ipv4", "ip") + `
+-- copy/shorewall6/shorewall6.conf --
+CONFIG_PATH=/etc/shorewall6:/etc/shorewall
+-- copy/shorewall/blrules --
+REJECT net fw
+-- shorewall/blrules --
+`)
+	d, err := shorewall.Read(files, "/usr/share", "/etc/copy/shorewall6")
+	if err != nil {
+		t.Fatal(err)
+	}
+	if r, err := importer.Write(d, "edge"); err != nil || !strings.Contains(r.Policy, "action: reject, source: net, dest: fw") {
+		t.Errorf("%v\n%s", err, r.Policy)
 	}
 }
 

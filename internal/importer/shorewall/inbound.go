@@ -127,6 +127,9 @@ func (l *ruleLine) destination(r row, redirect bool, n *importer.NAT) (to *zone,
 	if err != nil {
 		return nil, err
 	}
+	if traffic, _ := l.traffic(r); !redirect && len(ports) == 1 && len(traffic) == 1 && traffic[0].Services.Within(ports[0]) {
+		return to, nil
+	}
 	if n.Port = ports[0].First; len(ports) > 1 || ports[0].Last != n.Port || n.Port == 0 {
 		return nil, importer.Unsupported("translate to several ports", "write one port, or none to keep the client's")
 	}

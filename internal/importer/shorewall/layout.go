@@ -62,7 +62,7 @@ func layout(configs []*config) (zones []importer.Zone) {
 		}
 		switch {
 		case bySubnet || parts == nil:
-			claimed, parts = taken, append(parts, importer.Zone{Name: spare, Link: link, Spare: true})
+			claimed, parts = taken, append(parts, importer.Zone{Origin: importer.Origin{Comment: "what is in no zone of Shorewall's"}, Name: spare, Link: link, Spare: true})
 		case len(parts) == 1:
 			parts[0].Subnets = addrset.Set{}
 		default:

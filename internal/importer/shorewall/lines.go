@@ -38,10 +38,14 @@ func (c *config) load(path string) ([]string, error) {
 	return lines, err
 }
 
-// rebase takes a path in the installed configuration to mean the directory that is being read.
+// rebase takes a path in the installed configuration to mean the directory that is being read, and
+// one such as the other family's to mean its neighbour.
 func (c *config) rebase(path string) string {
 	if rest, ok := strings.CutPrefix(filepath.Clean(path)+"/", "/etc/"+c.product()+"/"); ok {
 		return filepath.Join(c.dir, rest)
+	}
+	if rest, ok := strings.CutPrefix(filepath.Clean(path), "/etc/shorewall"); ok {
+		return filepath.Join(c.dir, "..", "shorewall"+rest)
 	}
 	if !filepath.IsAbs(path) {
 		return filepath.Join(c.dir, path)

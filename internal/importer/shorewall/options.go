@@ -34,8 +34,10 @@ func (c *config) interfaceOptions(in *iface, options map[string]string) {
 			kernel = append(kernel, name+"="+value)
 		case "tcpflags", "nosmurfs":
 			screening = append(screening, name)
+		case "blacklist", "norfc1918", "detectnets":
+			c.reportObsolete(in.Pos, name)
 		case "mss":
-			c.setMSS(in.Pos, in.link, value)
+			c.SetMSS(in.Pos, in.link, value)
 		case "dhcp":
 			// An interface's allow would open DHCP for the other family too.
 			ports := map[packet.Family]packet.Range{packet.IPv4: {First: 67, Last: 68}, packet.IPv6: {First: 546, Last: 547}}[c.family]
@@ -76,6 +78,10 @@ func (c *config) interfaceOptions(in *iface, options map[string]string) {
 	if notes != nil {
 		c.Report(in.Pos, importer.Note, "%s", strings.Join(notes, "; "))
 	}
+}
+
+func (c *config) reportObsolete(at importer.Pos, option string) {
+	c.Report(at, importer.Note, "Shorewall 5 ignores the option %s, and so does the import", option)
 }
 
 func (c *config) disposition(of string) packet.Verb {

@@ -127,13 +127,11 @@ func (c *config) readPolicy(r row) (err error) {
 		}
 	}
 	if !byAll && c.policyOf[chain{c.fw, c.fw}] == p && p.verb != packet.Accept {
-		c.Report(r.Pos, importer.Denial, "%v", errLoopback)
+		c.Report(r.Pos, importer.Denial, "%v", importer.ErrLoopback)
 	}
 	c.policies = append(c.policies, p)
 	return nil
 }
-
-var errLoopback = importer.Unsupported("filter or translate the firewall's traffic to itself", "have the service listen elsewhere")
 
 func logs(level string) bool {
 	return level != "" && !strings.HasPrefix(strings.ToLower(level), "none")

@@ -156,7 +156,9 @@ func (l *ruleLine) rule(r row, from call) error {
 		return l.fatal
 	}
 	if r.columns["helper"] != "" && t.name != "HELPER" {
-		l.missHelper(l.Pos, r.columns["helper"])
+		if t.basic() != "DROP" && t.basic() != "REJECT" {
+			l.missHelper(l.Pos, r.columns["helper"])
+		}
 		r = r.with("helper", "")
 	}
 	if _, own := l.actions[t.name]; own {
@@ -179,7 +181,7 @@ func (l *ruleLine) rule(r row, from call) error {
 	case "DNAT", "DNAT-", "REDIRECT", "REDIRECT-", "NONAT", "ACCEPT+":
 		return l.translate(r, t, from)
 	case "LOG", "NFLOG", "ULOG", "COUNT", "AUDIT":
-		return importer.Unsupported("log or count without a verdict", "set log: true on the entry that decides")
+		return importer.ErrLogOnly
 	case "HELPER":
 		return errHelper
 	case "MARK", "CONNMARK", "ADD", "DEL", "QUEUE", "NFQUEUE", "TARPIT", "INLINE", "IPTABLES", "IP6TABLES":
@@ -256,7 +258,7 @@ func (l *ruleLine) match(r row, from call) (steps []step, err error) {
 			return nil, err
 		}
 		if !source.wild && !dest.wild && source.zones[0] == l.fw && dest.zones[0] == l.fw && effectOf(r.columns["action"]) != importer.Permission {
-			return nil, errLoopback
+			return nil, importer.ErrLoopback
 		}
 		outer = []step{{Rule: importer.Rule{Flows: importer.Between(l.anywhere(), l.anywhere())}, chains: l.optimized(r, source, dest)}}
 	}

@@ -45,12 +45,7 @@ func (c *config) readSettings() {
 			c.Report(v.at, importer.Denial, "the value of %s is not known, so its default is assumed; write a plain value", name)
 		}
 	}
-	// Directories of the operator's own come before the standard ones.
-	for dir := range strings.SplitSeq(c.setting("CONFIG_PATH", ""), ":") {
-		if dir = c.rebase(dir); !slices.Contains(c.search, dir) {
-			c.search = slices.Insert(c.search, len(c.search)-2, dir)
-		}
-	}
+	c.readSearchPath()
 
 	if c.setting("IP_FORWARDING", "") == "" || c.enabled("IP_FORWARDING") {
 		c.TurnOnForwarding(cmp.Or(c.settings["IP_FORWARDING"].at, importer.Pos{File: path}))
@@ -58,7 +53,7 @@ func (c *config) readSettings() {
 	if clamp := c.settings["CLAMPMSS"]; c.enabled("CLAMPMSS") {
 		c.MSS[packet.AnyInterface] = "pmtu"
 	} else if clamp.text != "" && !strings.EqualFold(clamp.text, "no") {
-		c.setMSS(clamp.at, packet.AnyInterface, clamp.text)
+		c.SetMSS(clamp.at, packet.AnyInterface, clamp.text)
 	}
 	for _, s := range []struct {
 		name    string
@@ -81,12 +76,25 @@ func (c *config) readSettings() {
 	}
 }
 
-func (c *config) setMSS(at importer.Pos, link packet.Pattern, text string) {
-	if mss, err := strconv.ParseUint(text, 10, 16); err != nil || mss < 500 {
-		c.Report(at, importer.Feature, "%q is not a segment size; write a number from 500 to 65535", text)
-	} else {
-		c.MSS[link] = strconv.FormatUint(mss, 10)
+// readSearchPath puts the operator's directories ahead of the standard ones, in the order of CONFIG_PATH.
+func (c *config) readSearchPath() {
+	var own []string
+	standard := c.search[1:]
+	for dir := range strings.SplitSeq(c.setting("CONFIG_PATH", ""), ":") {
+		switch clean := filepath.Clean(dir); {
+		case dir == "" || slices.Contains(standard, clean) || clean == "/usr/share/shorewall" || clean == "/usr/share/shorewall6":
+		case c.rebase(dir) == c.dir:
+			own = append(own, c.dir)
+		case c.find(dir) != "":
+			own = append(own, c.find(dir))
+		default:
+			c.Report(c.settings["CONFIG_PATH"].at, importer.Denial, "the directory %s is missing, so any files in it are left out; copy it to %s, or take it out of CONFIG_PATH", dir, c.rebase(dir))
+		}
 	}
+	if !slices.Contains(own, c.dir) {
+		own = slices.Insert(own, 0, c.dir)
+	}
+	c.search = append(own, standard...)
 }
 
 // others are the files that a policy has no counterpart for.
@@ -98,7 +106,7 @@ var others = []struct {
 	{"blacklist", importer.Denial, `this file is of an old version; convert it to blrules with "shorewall update"`},
 	{"maclist arprules", importer.Denial, "a policy cannot match by hardware address; write rules by IP address"},
 	{"mangle tcrules", importer.Denial, "a policy cannot mark or alter packets; keep that in an nftables table of your own"},
-	{"init initdone start started compile", importer.Denial, "scripts are never run, and this one may add rules; write those in the policy"},
+	{"init initdone start started refresh refreshed restored compile postcompile", importer.Denial, "scripts are never run, and this one may add rules; write those in the policy"},
 	{"providers routes rtrules route_rules", importer.Feature, "Sluice does no routing; move it to the machine's own network settings"},
 	{"proxyarp proxyndp", importer.Feature, "Sluice answers no ARP or neighbour requests; move that to the machine's own network settings"},
 	{"tcdevices tcclasses tcfilters tcinterfaces tcpri", importer.Feature, "Sluice does no traffic shaping; set it up with tc"},

@@ -228,6 +228,8 @@ func (c *config) readHosts() {
 				addrs = addrs.Union(c.family.Part(importer.Broadcast))
 			case "tcpflags", "nosmurfs":
 				c.Report(r.Pos, importer.Note, "the drop of invalid packets stands in for %s", name)
+			case "blacklist", "norfc1918":
+				c.reportObsolete(r.Pos, name)
 			case "mss":
 				c.Report(r.Pos, importer.Feature, "%v", importer.Unsupported("set mss for some hosts only", "set it on the interface"))
 			default:

@@ -3,9 +3,11 @@ package ufw
 import (
 	"cmp"
 	"errors"
+	"path/filepath"
 	"reflect"
 	"slices"
 	"strconv"
+	"strings"
 
 	"sluice/internal/addrset"
 	"sluice/internal/importer"
@@ -21,7 +23,7 @@ func (r *ruleset) table(policies [len(hooks)]importer.Rule) (*importer.Table, er
 		if err != nil {
 			return nil, err
 		}
-		f := &filter{ruleset: r, policy: policies[i]}
+		f := &filter{ruleset: r, policy: policies[i], unlogged: map[importer.Pos]bool{}}
 		f.policy.Flows = flows
 		for _, o := range outcomes {
 			f.add(o)
@@ -45,6 +47,8 @@ type filter struct {
 	repliesPass bool
 	// logged and window are outcomes that belong to the next verdict: a line for the log, and the refusal of sources that try too often.
 	logged, window *outcome
+	// unlogged are the operator's own lines for the log that no verdict has taken.
+	unlogged map[importer.Pos]bool
 }
 
 type verdict struct {
@@ -59,6 +63,9 @@ func (f *filter) add(o outcome) {
 	case o.target == "LOG" || o.target == "NFLOG":
 		if slices.Contains(o.states, "NEW") && o.options["--update"] == "" {
 			f.logged = &o
+		}
+		if !strings.HasPrefix(filepath.Base(o.File), "user") {
+			f.unlogged[o.Pos] = true
 		}
 		return
 	case !decides:
@@ -90,7 +97,9 @@ func (f *filter) add(o outcome) {
 	if v.Comment = o.options["--comment"]; o.entry != nil {
 		v.Comment, v.ServiceName = o.entry.comment, o.entry.profile
 	}
-	v.Log = f.logged != nil && f.logged.Covers(o.Flows) && o.Covers(f.logged.Flows)
+	if v.Log = f.logged != nil && f.logged.Covers(o.Flows) && o.Covers(f.logged.Flows); v.Log {
+		delete(f.unlogged, f.logged.Pos)
+	}
 	v.from.flaw = cmp.Or(o.flaw, f.limit(&v))
 	if o.entry != nil || v.Log && o.Line > 0 {
 		f.logged = nil
@@ -145,7 +154,12 @@ func (f *filter) dropWindow() {
 // finish returns the rules, less those at the end that ufw has only to keep noise out of its log.
 func (f *filter) finish() (rules []importer.Rule) {
 	f.dropWindow()
-	f.policy.Log = f.logged != nil && f.logged.Covers(f.policy.Flows)
+	if f.policy.Log = f.logged != nil && f.logged.Covers(f.policy.Flows); f.policy.Log {
+		delete(f.unlogged, f.logged.Pos)
+	}
+	for at := range f.unlogged {
+		f.Report(at, importer.Feature, "%v", importer.ErrLogOnly)
+	}
 	for len(f.rules) > 0 {
 		last := f.rules[len(f.rules)-1]
 		if last.from.entry != nil || last.Action != f.policy.Action || last.Limit != nil || last.Log && last.Line > 0 {

@@ -11,6 +11,7 @@ import (
 	"strconv"
 	"strings"
 
+	"sluice/internal/addrset"
 	"sluice/internal/importer"
 	"sluice/internal/packet"
 )
@@ -89,6 +90,9 @@ func (r *ruleset) load(files importer.Files, dir string, policies [len(hooks)]im
 	return nil
 }
 
+// stockAside matches what the comments in ufw's own files say about those files, which means nothing in a policy.
+var stockAside = regexp.MustCompile(`^End required lines$| \(be sure the MULTICAST line above$|^is uncommented\)$`)
+
 // restore reads a file as iptables-restore --noflush does.
 func (r *ruleset) restore(path string, lines []string) {
 	var table string
@@ -112,7 +116,7 @@ func (r *ruleset) restore(path string, lines []string) {
 		case strings.HasPrefix(text, "###"):
 			current, remarks = nil, nil
 		case strings.HasPrefix(text, "#"):
-			if remark := importer.Remark(text); remark != "" {
+			if remark := stockAside.ReplaceAllString(importer.Remark(text), ""); remark != "" {
 				remarks = append(remarks, remark)
 			}
 		case len(words) == 0 || text == "COMMIT":
@@ -166,11 +170,37 @@ func (r *ruleset) command(table string, words []string, line rule) error {
 	default:
 		return fmt.Errorf("only -A, -I, -N and -F are imported, not %s; write the rules that result", words[0])
 	}
+	if slices.Contains(line.words, "TCPMSS") {
+		r.clamp(line)
+		return nil
+	}
 	if table != "filter" && table != "nat" {
 		return importer.Unsupported("have rules in the table "+strconv.Quote(table), "keep them in an nftables table of your own")
 	}
 	r.chains[name] = slices.Insert(r.chains[name], place, line)
 	return nil
+}
+
+// clamp carries over a rule that caps the segment size of all TCP on an interface, or on all of them.
+func (r *ruleset) clamp(line rule) {
+	m, all := r.parse(line.words, ""), r.family.Part(addrset.All)
+	link, whole := packet.AnyInterface, m.flaw == nil && m.target == "TCPMSS" && m.SrcPorts == nil && slices.Equal(m.Services, importer.Ports(packet.TCP, nil))
+	for _, end := range []importer.Where{m.Source.Where, m.Dest.Where} {
+		links := end.Links()
+		if i := slices.IndexFunc(links, func(l packet.Pattern) bool { return end.Equal(importer.On(l, all)) }); i >= 0 {
+			link = links[i]
+		} else if !end.Equal(importer.Everywhere(all)) {
+			whole = false
+		}
+	}
+	switch size := m.options["--set-mss"]; {
+	case !whole:
+		r.Report(line.Pos, importer.Feature, "%v", importer.Unsupported("set mss for some connections only", "set it on the interface"))
+	case size == "":
+		r.MSS[link] = "pmtu"
+	default:
+		r.SetMSS(line.Pos, link, size)
+	}
 }
 
 var word = regexp.MustCompile(`"((?:[^"\\]|\\.)*)"|\S+`)

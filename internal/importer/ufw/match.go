@@ -2,6 +2,7 @@ package ufw
 
 import (
 	"cmp"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -17,6 +18,8 @@ type match struct {
 	target string
 	// leaves says that the chain is left after the target has been tried.
 	leaves bool
+	// loopback says that it is for that interface alone, so Flows is empty.
+	loopback bool
 	// options are the values of those that no field stands for.
 	options map[string]string
 	// states are the connection states that it matches.
@@ -36,9 +39,11 @@ var (
 		"--to-destination": "--to", "--to-source": "--to", "--to-ports": "--to", "--to-port": "--to", "--rcheck": "--update",
 	}
 	// plainOptions say nothing about which flows match, or are read by whoever needs them.
-	plainOptions = strings.Fields(`--comment --reject-with --to --random --persistent --log-prefix --log-level --log-uid --syn
+	plainOptions = strings.Fields(`--comment --reject-with --to --random --persistent --log-prefix --log-level --log-uid --set-mss --clamp-mss-to-pmtu
 		--limit --limit-burst --set --update --seconds --hitcount --name --rsource --hl-eq --rt-type`)
 	plainMatches = strings.Fields("tcp udp sctp icmp icmp6 icmpv6 multiport conntrack state comment addrtype iprange limit recent hl rt")
+	// synOnly matches the other ways to write --syn.
+	synOnly = regexp.MustCompile(`^((FIN|RST|ACK),)*SYN(,(FIN|RST|ACK))* SYN$`)
 )
 
 // parse reads a rule as it applies to flows that arrive, leave, or both.
@@ -77,6 +82,7 @@ func (r *ruleset) parse(words []string, hook string) match {
 			var link packet.Pattern
 			if link, err = importer.ParseLink(value); link == "lo" {
 				narrow(end, nil)
+				m.loopback = m.loopback || !not
 			} else if err == nil {
 				narrow(end, importer.On(link, all))
 			}
@@ -98,6 +104,13 @@ func (r *ruleset) parse(words []string, hook string) match {
 			m.states = slices.DeleteFunc(slices.Clone(m.states), func(s string) bool { return slices.Contains(given, s) == not })
 			if slices.ContainsFunc(given, func(s string) bool { return !slices.Contains(allStates, s) }) {
 				m.states, err = allStates, importer.Unsupported("match by "+value, "write the rule with the inside address")
+			}
+		case "--syn", "--tcp-flags":
+			if option == "--tcp-flags" && len(words) > 0 {
+				value, words = value+" "+words[0], words[1:]
+			}
+			if m.options["--syn"] = "yes"; not || option == "--tcp-flags" && !synOnly.MatchString(value) {
+				err = importer.Unsupported("match by TCP flags", "remove the rule if the drop of invalid packets will do")
 			}
 		case "--jump", "--goto":
 			m.target, m.leaves = value, option == "--goto"

@@ -67,8 +67,12 @@ func (r *ruleset) translation(hook string, o outcome, exempt []importer.Flows) (
 		err = importer.Unsupported("do what "+strconv.Quote(o.target)+" does in the nat table's "+hook, "write a nat entry")
 	}
 	if err == nil && port != "" {
-		if n.Port, err = packet.ParsePort(port); err != nil || n.Port == 0 {
+		switch ports, bad := packet.ParsePorts(port); {
+		case bad == nil && n.Type == importer.Forward && n.Services.Within(ports):
+		case bad != nil || ports.First != ports.Last || ports.First == 0:
 			err = importer.Unsupported("translate to the ports "+strconv.Quote(port), "write one port")
+		default:
+			n.Port = ports.First
 		}
 	}
 	if err != nil {

@@ -63,7 +63,9 @@ func Read(files importer.Files, dir, defaults string) (*importer.Draft, error) {
 		policies[i] = importer.Rule{Origin: importer.Origin{Pos: s.Pos}, Action: verb}
 	}
 
-	d := &importer.Draft{Dir: dir, Title: "the ufw configuration in " + dir, Zones: []importer.Zone{{Name: "net", Link: packet.AnyInterface}}}
+	d := &importer.Draft{
+		Dir: dir, Title: "the ufw configuration in " + dir, Zones: []importer.Zone{{Name: "net", Link: packet.AnyInterface}}, MSS: map[packet.Pattern]string{},
+	}
 	families := packet.Families[:]
 	if ipv6 := settings["IPV6"]; ipv6.value != "yes" && ipv6.value != "YES" {
 		families = families[:1]

@@ -23,7 +23,9 @@ type walker struct {
 	*ruleset
 	table, hook string
 	outcomes    []outcome
-	err         error
+	// loopbackPasses says that a rule has accepted all of that interface.
+	loopbackPasses bool
+	err            error
 }
 
 const (
@@ -50,6 +52,9 @@ func (w *walker) chain(name string, flows []importer.Flows, from outcome, depth 
 		here := outcome{line, w.parse(line.words, w.hook)}
 		condition := here.Flows
 		here.inherit(from)
+		if here.loopback {
+			w.onLoopback(here)
+		}
 		var matched []importer.Flows
 		for _, f := range flows {
 			if f = f.Intersect(condition); !f.IsEmpty() {
@@ -73,6 +78,19 @@ func (w *walker) chain(name string, flows []importer.Flows, from outcome, depth 
 		if (here.target == "RETURN" || here.leaves) && slices.Contains(here.states, "NEW") {
 			flows = w.without(flows, condition, here)
 		}
+	}
+}
+
+// onLoopback reports a rule that does anything to the machine's traffic to itself, all of which Sluice passes.
+func (w *walker) onLoopback(o outcome) {
+	switch {
+	case o.target == "ACCEPT":
+		w.loopbackPasses = w.loopbackPasses || len(o.words) == len([]string{"-i", "lo", "-j", "ACCEPT"})
+	case w.loopbackPasses || o.target == "RETURN" || w.hook == "FORWARD" || w.hook == "PREROUTING":
+	case w.table == "nat":
+		w.Report(o.Pos, importer.Permission, "%v", importer.ErrLoopback)
+	default:
+		w.Report(o.Pos, importer.Denial, "%v", importer.ErrLoopback)
 	}
 }
 
