@@ -40,16 +40,24 @@ type pieces struct {
 	list   []piece
 }
 
+// piece, like span, starts after the one before it.
 type piece struct {
-	extent
+	to point
 	// iface is a place in ifaces, and next that of the same end's next piece, or zero.
 	iface, next int32
 }
 
 // parts yields the end's addresses, and the interface of each.
 func (e *End) parts(yield func(addrset.Range, string) bool) {
-	for p := e.of.list[e.first]; yield(p.addrs(), e.of.ifaces[p.iface]) && p.next != 0; {
-		p = e.of.list[p.next]
+	list := e.of.list
+	for i := e.first; ; i = list[i].next {
+		from := firstPoint
+		if i > 0 {
+			from = list[i-1].to.next()
+		}
+		if !yield(netipx.IPRangeFrom(from.addr(), list[i].to.addr()), e.of.ifaces[list[i].iface]) || list[i].next == 0 {
+			return
+		}
 	}
 }
 
@@ -144,31 +152,44 @@ func (p point) compare(o point) int {
 	return 1
 }
 
-// plus steps to the next address or the one before.
-func (p point) plus(step int64) point {
-	var carry uint64
-	p.lo, carry = bits.Add64(p.lo, uint64(step), 0)
-	p.hi += uint64(step>>63) + carry
-	return p
+var (
+	firstPoint     = pointOf(addrset.AllV4.First())
+	lastV4, lastV6 = pointOf(addrset.AllV4.Ranges()[0].To()), pointOf(addrset.AllV6.Ranges()[0].To())
+)
+
+// next goes from the last address of either family to the first of the other.
+func (p point) next() point {
+	switch p {
+	case lastV4:
+		return point{v6: true}
+	case lastV6:
+		return firstPoint
+	}
+	lo, carry := bits.Add64(p.lo, 1, 0)
+	return point{p.hi + carry, lo, p.v6}
 }
 
-// extent is a range of addresses.
-type extent struct{ from, to point }
-
-func (e extent) addrs() addrset.Range { return netipx.IPRangeFrom(e.from.addr(), e.to.addr()) }
+// before is for any address but a family's first.
+func (p point) before() point {
+	lo, borrow := bits.Sub64(p.lo, 1, 0)
+	return point{p.hi - borrow, lo, p.v6}
+}
 
 // span is a range of addresses in the class at some place of a list, or at -1 in none.
+// It starts after the one before it.
 type span struct {
-	from, to point
-	class    int32
-	name     className
+	to    point
+	class int32
+	name  className
 }
 
-func wholeSpan(family addrset.Set) span {
-	return span{pointOf(family.First()), pointOf(family.Ranges()[0].To()), -1, 0}
+// placedSpan is one that has yet to be put in order.
+type placedSpan struct {
+	from point
+	span
 }
 
-var noClasses = []span{wholeSpan(addrset.AllV4), wholeSpan(addrset.AllV6)}
+var noClasses = []span{{lastV4, -1, 0}, {lastV6, -1, 0}}
 
 // spansOf returns ranges that cover all addresses in order. Devices that are alike share their classes, and so these.
 func (s *Space) spansOf(classes []program.Class) []span {
@@ -178,29 +199,28 @@ func (s *Space) spansOf(classes []program.Class) []span {
 	if spans, ok := s.spans[&classes[0]]; ok {
 		return spans
 	}
-	spans := s.scratch[:0]
+	taken, spans := s.cutting.placed[:0], s.cutting.spans[:0]
 	for i := range classes {
 		name := s.nameOf(&classes[i])
 		for _, r := range classes[i].Addrs.Ranges() {
-			spans = append(spans, span{pointOf(r.From()), pointOf(r.To()), int32(i), name})
+			taken = append(taken, placedSpan{pointOf(r.From()), span{pointOf(r.To()), int32(i), name}})
 		}
 	}
-	slices.SortFunc(spans, func(a, b span) int { return a.from.compare(b.from) })
-	taken, count := spans, len(spans)
-	for _, family := range noClasses {
-		next, full := family.from, false
-		for ; len(taken) > 0 && taken[0].from.v6 == next.v6; taken = taken[1:] {
+	slices.SortFunc(taken, func(a, b placedSpan) int { return a.from.compare(b.from) })
+	s.cutting.placed = taken
+	next := firstPoint
+	for _, rest := range noClasses {
+		for ; len(taken) > 0 && taken[0].from.v6 == rest.to.v6; taken = taken[1:] {
 			if next != taken[0].from {
-				spans = append(spans, span{next, taken[0].from.plus(-1), -1, 0})
+				spans = append(spans, span{taken[0].from.before(), -1, 0})
 			}
-			spans, next, full = append(spans, taken[0]), taken[0].to.plus(1), taken[0].to == family.to
+			spans, next = append(spans, taken[0].span), taken[0].to.next()
 		}
-		if !full {
-			spans = append(spans, span{next, family.to, -1, 0})
+		if next.v6 == rest.to.v6 {
+			spans, next = append(spans, rest), rest.to.next()
 		}
 	}
-	s.scratch = spans
-	s.spans[&classes[0]] = slices.Clone(spans[count:])
+	s.cutting.spans, s.spans[&classes[0]] = spans, slices.Clone(spans)
 	return s.spans[&classes[0]]
 }
 
@@ -252,19 +272,16 @@ func (s *Space) cut(field flowset.Field, tables []*program.Table) (c cut) {
 		all.ifaces = append(all.ifaces, iface)
 		for prefix := len(key); len(spans[0]) > 0; {
 			// Every table's first span takes in the start of this piece.
-			from, to := spans[0][0].from, spans[0][0].to
+			to := spans[0][0].to
 			key = key[:prefix]
 			for _, rest := range spans {
-				if from.compare(rest[0].from) < 0 {
-					from = rest[0].from
-				}
 				if rest[0].to.compare(to) < 0 {
 					to = rest[0].to
 				}
 				key = binary.LittleEndian.AppendUint32(key, uint32(rest[0].name))
 			}
 			here := int32(len(b.pieces))
-			b.pieces = append(b.pieces, piece{extent: extent{from, to}, iface: int32(len(all.ifaces) - 1)})
+			b.pieces = append(b.pieces, piece{to: to, iface: int32(len(all.ifaces) - 1)})
 			if end, known := b.byKey[string(key)]; known {
 				b.pieces[b.lasts[end]].next, b.lasts[end] = here, here
 			} else {
@@ -305,13 +322,16 @@ type cutting struct {
 	firsts, lasts []int32
 	classes       []*program.Class
 	names         []className
+	// placed and spans are for spansOf.
+	placed []placedSpan
+	spans  []span
 }
 
 func (b *cutting) reset() {
 	if clear(b.byKey); b.byKey == nil {
 		b.byKey = map[string]int{}
 	}
-	*b = cutting{b.byKey, b.pieces[:0], b.firsts[:0], b.lasts[:0], b.classes[:0], b.names[:0]}
+	*b = cutting{b.byKey, b.pieces[:0], b.firsts[:0], b.lasts[:0], b.classes[:0], b.names[:0], b.placed, b.spans}
 }
 
 // onlyBridge reports whether an interface leads to containers and to no zone. No table judges its flows as they come.

@@ -37,7 +37,6 @@ type Space struct {
 	classNames  map[string]int32
 	classLists  map[*program.Class]int32
 	spans       map[*program.Class][]span
-	scratch     []span
 	cutting     cutting
 	cuts        map[string]cut
 	projections map[projection]addrset.Set
