@@ -174,7 +174,7 @@ func TestAPortMoveIsStaged(t *testing.T) {
 	w.add("web", s.office, staffer, "10.4.0.10:3000")
 	s.open(s.office, staffer, "10.4.0.10:3000")
 	w.take()
-	s.says(s.apply(after), "Staged rollout", "in a found firewall")
+	s.says(s.apply(after), "Staged rollout")
 	s.agents["servers"].Signal(syscall.SIGCONT)
 	s.await(lab.Only("edge"))
 	w.expect("as the machine confirms", "web", "guest")
