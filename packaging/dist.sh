@@ -49,9 +49,14 @@ for target in ${TARGETS:-linux/amd64 linux/arm64 darwin/amd64 darwin/arm64}; do
 	echo "building $name"
 	cp -R "$work/shared" "$stage"
 	cp -R LICENSE README.md docs examples "$stage"
+	mkdir "$stage/packaging"
+	cp -R packaging/prometheus "$stage/packaging"
 	GOOS=$os GOARCH=$arch go build -trimpath -ldflags "-s -w -X sluice/internal/cli.release=$version" -o "$stage/sluice" ./cmd/sluice
 	if [ "$os" = linux ]; then
-		cp -R packaging/systemd "$stage"
+		cp -R packaging/systemd packaging/*.env "$stage"
+		# The loader has no [Install] section: this link starts it at every boot.
+		mkdir "$stage/systemd/sysinit.target.wants"
+		ln -s ../sluice-load.service "$stage/systemd/sysinit.target.wants"
 		for format in deb rpm; do
 			# In both formats a tilde sorts a release candidate ahead of its release.
 			STAGE=$stage ARCH=$arch VERSION=${version//-/\~} "$nfpm" package --config packaging/nfpm.yaml --packager $format --target "$work/dist" >/dev/null

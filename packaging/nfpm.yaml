@@ -32,6 +32,7 @@ contents:
   - {src: README.md, dst: /usr/share/doc/sluice/README.md}
   - {src: docs, dst: /usr/share/doc/sluice/docs, type: tree}
   - {src: examples, dst: /usr/share/doc/sluice/examples, type: tree}
+  - {src: packaging/prometheus, dst: /usr/share/doc/sluice/packaging/prometheus, type: tree}
   - {src: LICENSE, dst: /usr/share/doc/sluice/copyright}
 scripts:
   postinstall: packaging/scripts/postinstall

@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -63,6 +64,22 @@ func TestTheUnitsRunCommandsThatExist(t *testing.T) {
 			s.says(s.run(command, "--help"), longFlag.FindAllString(line, -1)...)
 		}
 		s.says(s.run(command, "--help"), "sluice "+command)
+	}
+}
+
+func TestThePackageHasWhatItsDocsLinkTo(t *testing.T) {
+	var shipped []string
+	for _, m := range regexp.MustCompile(`src: ([\w./]+), dst: /usr/share/doc/sluice/([\w./]+)`).FindAllStringSubmatch(packaged("nfpm.yaml"), -1) {
+		if m[1] == m[2] {
+			shipped = append(shipped, m[1])
+		}
+	}
+	for _, page := range must(filepath.Glob("../../docs/*.md")) {
+		for _, m := range regexp.MustCompile(`\]\(\.\./([^)#]+)`).FindAllStringSubmatch(string(must(os.ReadFile(page))), -1) {
+			if !slices.ContainsFunc(shipped, func(path string) bool { return strings.HasPrefix(m[1], path) }) {
+				t.Errorf("%s links to %s, which the package lacks", filepath.Base(page), m[1])
+			}
+		}
 	}
 }
 

@@ -103,7 +103,7 @@ func TestAWriteThatWaitsInVainIsRefusedByName(t *testing.T) {
 		`POST netmap {"type":"snat","from_net":"::/8","to_net":"::/8","anchor":"edge:far"}`:         "zone far is not bound on edge",
 		`PUT zones/a {"name":"a","subnets":["10.2.0.0/24"]}`:                                        "10.2.0.0/24 is a subnet of both a and dmz",
 		`PUT zones/a {"name":"a","subnets":["10.7.0.0/24"],"parent":"lan"}`:                         "10.7.0.0/24 is not inside its parent lan",
-		`DELETE zones/far`:    `zone "far" is still needed, and without it rule 1: unknown zone "far"`,
+		`DELETE zones/far`:    `zone "far" is still needed, and without it rule 1: unknown zone "far"; change or remove that first`,
 		`DELETE devices/edge`: `binding "edge:dmz": Terraform has no device "edge"`,
 	} {
 		b.refused(b.send(request), "status 409", saying)

@@ -1,6 +1,7 @@
 package terraform
 
 import (
+	"cmp"
 	"math"
 	"slices"
 	"strconv"
@@ -116,8 +117,13 @@ func (t *translation) services(sentProto, portsField string, sentPorts []string)
 	return services
 }
 
-// portRange takes Shorewall's way to write a range too.
-func portRange(text string) string { return strings.Replace(text, ":", "-", 1) }
+// portRange takes Shorewall's way to write a range too, in which one end may be left out.
+func portRange(text string) string {
+	if low, high, isRange := strings.Cut(text, ":"); isRange && text != ":" {
+		return cmp.Or(low, "0") + "-" + cmp.Or(high, "65535")
+	}
+	return text
+}
 
 // logs reads a log level. Sluice's log has no levels, so each of them turns it on.
 func (t *translation) logs(field, sent string) bool {

@@ -29,11 +29,12 @@ func TestObjectsMeanWhatTheContractSays(t *testing.T) {
 	t.Parallel()
 	for name, c := range map[string]struct{ requests, flows string }{
 		"rules go by priority, then by id": {`
-			POST rules {"priority":5,"action":"ACCEPT","source":["lan"],"dest":["dmz","net"],"proto":"tcp","ports":["20-25","80:81"]}
+			POST rules {"priority":5,"action":"ACCEPT","source":["lan"],"dest":["dmz","net"],"proto":"tcp","ports":["20-25","80:81","60000:"]}
 			POST rules {"priority":5,"action":"drop","source":["lan"],"dest":["dmz"],"proto":"6","ports":["21"]}
 			POST rules {"priority":-1,"action":"reject","source":["lan:10.1.0.7,2001:db8:1::7"],"dest":["all"],"log":"info"}`, `
 			edge 10.1.0.5 10.2.0.5 tcp/21 accept
 			edge 10.1.0.5 192.0.2.9 tcp/81 accept
+			edge 10.1.0.5 192.0.2.9 tcp/65535 accept
 			edge 10.1.0.5 10.2.0.5 udp/21 drop
 			edge 10.1.0.7 10.2.0.5 tcp/21 reject
 			edge 2001:db8:1::7 2001:db8:9::1 tcp/21 reject`},

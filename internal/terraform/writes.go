@@ -63,13 +63,19 @@ func (w *write) subject() key {
 }
 
 func (w *write) giveUp() {
-	e := refusal(http.StatusConflict, w.subject(), w.faults)
-	lead := "no other write came to make this one valid: "
-	if w.object == nil {
-		lead = w.key.String() + " is still needed, and without it "
+	if w.object != nil {
+		e := refusal(http.StatusConflict, w.key, w.faults)
+		e.Detail = "no other write came to make this one valid: " + e.Detail
+		w.done <- e
+		return
 	}
-	e.Detail = lead + e.Detail
-	w.done <- e
+	// The faults' own remedies are for a name that was mistyped.
+	causes := slices.Clone(w.faults)
+	for i, f := range causes {
+		causes[i].text, _, _ = strings.Cut(f.text, "; ")
+	}
+	w.done <- refuse(http.StatusConflict, "%s is still needed, and without it %s; change or remove that first, in an apply of its own if need be",
+		w.key, refusal(0, key{}, causes).Detail)
 }
 
 // refusal puts faults into words. Terraform names the subject itself, whose id means nothing before it is stored.
