@@ -173,8 +173,9 @@ func withoutStrays(changes []Change) []Change {
 	return slices.DeleteFunc(changes, func(c Change) bool { return c.stray && shown[c.Cause] })
 }
 
-// Held describes the flows that the gates of some devices' programs are holding back.
-func (r *Revision) Held(programs map[string]*program.Program) []Change {
+// Held describes the flows that the gates of some devices' programs are holding back, and the openings
+// of those that may have a found firewall.
+func (r *Revision) Held(programs map[string]*program.Program, mayHaveFound func(device string) bool) []Change {
 	var held changeList
 	// Past the budget the list is merely shorter. Which devices hold, and for whom, is known all the same.
 	_ = reach.Compute(func(s *reach.Space) {
@@ -183,7 +184,9 @@ func (r *Revision) Held(programs map[string]*program.Program) []Change {
 		for _, name := range slices.Sorted(maps.Keys(programs)) {
 			d := r.Policy.Match(name)
 			now := r.Devices[d.Name]
-			held.add(c, name, heldOpenings(d, now.Program, programs[name]))
+			if mayHaveFound(name) {
+				held.add(c, name, heldOpenings(d, now.Program, programs[name]))
+			}
 			for _, g := range programs[name].Gates {
 				key := g.Stage.String() + g.Was.Hash() + now.Zones.Hash()
 				if earlier[key] == nil {

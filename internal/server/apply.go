@@ -102,7 +102,7 @@ func (s *server) plan(ctx context.Context, p api.Proposal) (api.Plan, error) {
 	}
 	before := s.current.Load()
 	review := beginReview(before, next)
-	after := &state{revision: next.Revision, fleet: before.fleet.Clone()}
+	after := &state{revision: next.Revision, fleet: before.fleet.Clone(), contacts: before.contacts}
 	revise(after.fleet, before.revision, next.Revision)
 	after.fleet.Advance(rollout.NewPlanner(flowset.DefaultBudget))
 	return s.describe(transition{before, after}, review), nil
@@ -242,7 +242,10 @@ func (st *state) heldFlows() []api.Held {
 		if len(holding) == 0 {
 			return
 		}
-		for _, change := range st.revision.Held(holding) {
+		mayHaveFound := func(name string) bool {
+			return st.contacts[name].session == 0 || len(st.contacts[name].report.Survey.Firewalls) > 0
+		}
+		for _, change := range st.revision.Held(holding, mayHaveFound) {
 			st.held = append(st.held, api.Held{Change: change, WaitingFor: st.fleet.HeldFor(change.Devices...)})
 		}
 	})
