@@ -7,8 +7,10 @@ import (
 	"slices"
 	"strings"
 
+	"sluice/internal/addrset"
 	"sluice/internal/compile"
 	"sluice/internal/flowset"
+	"sluice/internal/live"
 	"sluice/internal/packet"
 	"sluice/internal/policy"
 	"sluice/internal/program"
@@ -28,7 +30,7 @@ type Diff struct {
 	Changed []string `json:"changed_devices"`
 	Added   []string `json:"added_devices"`
 	Removed []string `json:"removed_devices"`
-	// Groups are the live groups whose definition changes, which no list of flows can show.
+	// Groups are the live groups whose definition or devices change, which no list of flows can show.
 	Groups []string `json:"changed_live_groups"`
 	// Ports are the modules' ports that move, or that others may reach.
 	Ports []PortChange `json:"changed_ports"`
@@ -96,7 +98,7 @@ func Compare(before, after *Revision) Diff {
 		}
 	}
 	for _, g := range policy.Sorted(after.Policy.Groups) {
-		if old := before.Policy.Groups[g.Name]; old != nil && !old.Spec.SameMembers(g.Spec) {
+		if old := before.Policy.Groups[g.Name]; old != nil && (!old.Spec.SameMembers(g.Spec) || !sameDevices(before.Policy, after.Policy, g)) {
 			diff.Groups = append(diff.Groups, g.Name)
 		}
 	}
@@ -133,6 +135,29 @@ func Compare(before, after *Revision) Diff {
 	}
 	diff.Opens = diff.Incomplete || len(diff.Opened)+len(diff.Translated)+len(diff.Groups)+len(diff.Bridges) > 0 || slices.ContainsFunc(diff.Ports, PortChange.Opens)
 	return diff
+}
+
+// sameDevices reports whether a group of devices has the same members under two policies, whatever the machines report.
+func sameDevices(before, after *policy.Policy, g *policy.Group) bool {
+	if g.Spec.Type != live.Devices {
+		return true
+	}
+	// A machine that one policy has by name may fall under a template of the other.
+	counted := func(p *policy.Policy, name string) (declared, bounds addrset.Set) {
+		if d := cmp.Or(p.Devices[name], p.Match(strings.Replace(name, "*", "x", 1))); d != nil && policy.Scope(g.Spec.Members).Includes(d) {
+			return d.Addresses, d.Bounds
+		}
+		return declared, bounds
+	}
+	for _, p := range []*policy.Policy{before, after} {
+		for name := range p.Devices {
+			declared, bounds := counted(before, name)
+			if nowDeclared, nowBounds := counted(after, name); !declared.Equal(nowDeclared) || !bounds.Equal(nowBounds) {
+				return false
+			}
+		}
+	}
+	return true
 }
 
 // withNamesOf returns the revision before as it would be had its live groups been given their new names.

@@ -60,6 +60,8 @@ type Join struct {
 	// Name is the name that the machine asks for. Without it, a token for a template goes by Hostname.
 	Name     string `json:"name,omitempty"`
 	Hostname string `json:"hostname,omitempty"`
+	// Unasked says that an agent which was turned away is joining again by itself.
+	Unasked bool `json:"unasked,omitempty"`
 }
 
 // Joined is the answer to Join.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -31,6 +32,9 @@ func (s *session) serve() *cobra.Command {
 		func(ctx context.Context, _ []string) (err error) {
 			if (c.Certificate == "") != (c.Key == "") {
 				return usage("--tls-cert and --tls-key go together")
+			}
+			if _, _, err := net.SplitHostPort(c.Listen); err != nil {
+				return usage("--listen %s is not an address and a port; write it like :7443 or 192.0.2.1:7443", c.Listen)
 			}
 			if c.Sources, err = src.config(); err != nil {
 				return err
@@ -96,7 +100,7 @@ func (s *session) backup() *cobra.Command {
 			backup, err := api.Open(ctx, client, http.MethodPost, api.BackupRoute, api.Nothing{})
 			done()
 			if err != nil {
-				return err
+				return unanswered(err)
 			}
 			defer func() { _ = backup.Close() }()
 			copyWhole := func(w io.Writer) error { return store.Unpack(io.Discard, io.TeeReader(backup, w)) }

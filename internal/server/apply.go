@@ -43,11 +43,14 @@ type candidate struct {
 	*analyze.Revision
 	base     *analyze.Revision
 	warnings policy.Problems
+	// vouched says that an operator has given the whole policy. Only that may replace programs which this
+	// server never issued: a change that builds on a restored revision would take the fleet back.
+	vouched bool
 }
 
 // check puts a proposal through the gate. With files, a rollback only brings its settings back.
 func (s *server) check(ctx context.Context, p api.Proposal) (c candidate, err error) {
-	c.base = s.current.Load().revision
+	c.base, c.vouched = s.current.Load().revision, p.Settings == nil
 	made := func(move *policy.Setting) bool { return move.Pos != nil }
 	switch {
 	case p.Settings != nil && (p.Rollback != 0 || p.Files != nil):
@@ -82,16 +85,18 @@ func (s *server) check(ctx context.Context, p api.Proposal) (c candidate, err er
 }
 
 // revise makes a revision the fleet's newest, unless it is the same as that.
-func revise(fleet *rollout.Fleet, current, next *analyze.Revision) (changed bool) {
-	fleet.Overrule()
-	if current != nil && current.Same(next) {
+func revise(fleet *rollout.Fleet, current *analyze.Revision, next candidate) (changed bool) {
+	if next.vouched {
+		fleet.Overrule()
+	}
+	if current != nil && current.Same(next.Revision) {
 		return false
 	}
 	var moves []compile.Move
 	if current != nil {
 		moves = compile.Moves(current.Policy, next.Policy)
 	}
-	fleet.Revise(fleet.Revision+1, goals(next, fleet), moves)
+	fleet.Revise(fleet.Revision+1, goals(next.Revision, fleet), moves)
 	return true
 }
 
@@ -103,7 +108,7 @@ func (s *server) plan(ctx context.Context, p api.Proposal) (api.Plan, error) {
 	before := s.current.Load()
 	review := beginReview(before, next)
 	after := &state{revision: next.Revision, fleet: before.fleet.Clone(), contacts: before.contacts}
-	revise(after.fleet, before.revision, next.Revision)
+	revise(after.fleet, before.revision, next)
 	after.fleet.Advance(rollout.NewPlanner(flowset.DefaultBudget))
 	return s.describe(transition{before, after}, review), nil
 }
@@ -140,7 +145,8 @@ func (s *server) adopt(ctx context.Context, p api.Proposal, next candidate, grou
 		if d.revision != next.base {
 			return errOvertaken
 		}
-		if d.advance, d.groups = true, groups; !revise(d.fleet, d.revision, next.Revision) {
+		d.ledger.Unvouched = d.ledger.Unvouched && !next.vouched
+		if d.advance, d.groups = true, groups; !revise(d.fleet, d.revision, next) {
 			d.retryFailed()
 			return nil
 		}
@@ -197,10 +203,14 @@ func (s *server) describe(t transition, review review) api.Plan {
 	s.describeWorkloads(&plan, t)
 	for _, group := range plan.Groups {
 		if g := t.after.revision.Policy.Groups[group]; g.Live() && len(plan.Opened)+len(plan.Closed) > 0 {
+			remedy := "to stage it, give the group a new name"
+			if g.Spec.Type == live.Devices {
+				remedy = "change the devices and the rules in two applies"
+			}
 			plan.Warnings = append(plan.Warnings, policy.Problem{
 				Pos:     g.Pos,
 				Message: "the members of live group " + group + " change along with rules and are not staged, so for a moment the old rules may meet the new members, or the reverse",
-				Remedy:  "to stage it, give the group a new name",
+				Remedy:  remedy,
 			})
 		}
 	}

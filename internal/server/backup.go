@@ -79,7 +79,7 @@ func doubt(ctx context.Context, copied *store.Store) error {
 	}
 	doubted, amended := fleet.Clone(), stored
 	amended.Unheard, amended.BlocksBackedUp = nil, stored.BlocksChanged
-	amended.Restored = amended.touchBlocks()
+	amended.Restored, amended.Unvouched = amended.touchBlocks(), true
 	for name, d := range fleet.Devices {
 		if d.Enrolled {
 			d.Confirmed, amended.Unheard = 0, append(amended.Unheard, name)

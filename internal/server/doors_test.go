@@ -103,7 +103,7 @@ func TestEveryRouteAgainstEveryCredential(t *testing.T) {
 			}
 		}
 	}
-	refused(r, "", "GET /v1/nothing", 0, http.StatusUnauthorized, "does not accept")
+	refused(r, "", "GET /v1/nothing", 0, http.StatusUnauthorized, "has no token")
 	refused(r, secrets["read"], "GET /v1/nothing", 0, http.StatusNotFound, "")
 	refused(r, secrets["read"], "POST /v1/apply", 0, http.StatusForbidden, "has the role read, and this needs apply")
 	refused(r, secrets["expired"], "GET /v1/status", 0, http.StatusUnauthorized, "expired at")

@@ -108,6 +108,9 @@ func (s *server) join(ctx context.Context, request api.Join) (api.Joined, error)
 // nameFor returns the name that a join may have. A template's token reaches the machines of that
 // template and no others, even if their names fit it too.
 func (d *draft) nameFor(i store.Invitation, request api.Join) (string, error) {
+	if request.Unasked && d.ledger.Unvouched {
+		return "", refuse(http.StatusConflict, "the server was restored from a backup, which may be older than this machine's rules; apply the current policy, and the machine joins again")
+	}
 	name := cmp.Or(request.Name, i.Device)
 	taken := func(name string) bool { return d.fleet.Devices[name].Enrolled && !i.Replaces }
 	if policy.IsTemplateName(i.Device) {

@@ -156,6 +156,9 @@ func (g *guard) identify(r *http.Request, need api.Role, source netip.Prefix) (c
 	ctx, cancel := context.WithTimeout(r.Context(), handoverPatience)
 	defer cancel()
 	remedy := `use the admin.json that this server wrote, or a token from "sluice tokens create"`
+	if strings.TrimSpace(secret) == "" {
+		return c, refuse(http.StatusUnauthorized, `the request has no token; send "Authorization: Bearer TOKEN", and %s`, remedy)
+	}
 	if need == api.AgentRole {
 		remedy = `enrol this machine again, with a token from "sluice enroll DEVICE --replace"`
 	}

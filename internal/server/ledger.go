@@ -17,6 +17,8 @@ type ledger struct {
 	Format int `json:"format"`
 	// Restored is when the database was last restored from a backup.
 	Restored time.Time `json:"restored,omitzero"`
+	// Unvouched says that no operator has applied a policy since then.
+	Unvouched bool `json:"unvouched,omitempty"`
 	// Unheard names the devices that have yet to say which blocks they were given after that backup,
 	// in which the last change to the blocks was at BlocksBackedUp.
 	Unheard        []string  `json:"unheard,omitempty"`

@@ -2,6 +2,7 @@ package server
 
 import (
 	"database/sql"
+	"encoding/json"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -11,7 +12,9 @@ import (
 	"time"
 
 	"sluice/internal/addrset"
+	"sluice/internal/analyze"
 	"sluice/internal/api"
+	"sluice/internal/pki"
 	"sluice/internal/policy"
 	"sluice/internal/resolve"
 )
@@ -84,5 +87,52 @@ func TestRestoredServerTakesNothingBack(t *testing.T) {
 	db.report.Serial, db.report.Program = db.report.Serial+1, "from the lost server"
 	if r.tell(db); !strings.Contains(get[api.Status](r, "/v1/status").Devices[0].Error, "never issued") {
 		t.Error("a program that the server never issued goes unnoticed")
+	}
+}
+
+func TestOnlyAnOperatorsPolicyOverrulesAfterARestore(t *testing.T) {
+	t.Parallel()
+	text := strings.Replace(twoHosts, "10.1.0.3}", "10.1.0.3, modules: wiki}", 1) + "modules: {wiki: {listens: {port: 80, source: lan}}}\n"
+	r, backup := start(t, Config{}), filepath.Join(t.TempDir(), "backup")
+	r.apply(text)
+	db, secret := r.connect(r.enrol("db")), r.invite("web-*", 5)
+	must(0, os.WriteFile(backup, r.text(http.MethodPost, api.BackupRoute), 0o600))
+	r.apply(strings.Replace(text, "tcp/5432", "tcp/3306", 1))
+	r.confirm(db)
+	r.stop()
+
+	r = start(t, Config{Restore: backup})
+	db.programs, _ = follow[api.Handout](r, db.credential, api.ProgramsRoute, db.report)
+	do[api.Plan](r, "POST /v1/apply", api.Proposal{Settings: &api.SettingsChange{
+		Device: "web-main", Module: "wiki", Kind: policy.Expose, Set: []analyze.Assignment{{Reference: "80", Values: []string{"ops"}}},
+	}})
+	do[json.RawMessage](r, "PUT /api/v1/address-groups/more", map[string]any{"name": "more", "type": "static", "members": []string{"192.0.2.99"}})
+	r.until("Terraform's write is published", func() bool { return get[api.Status](r, "/v1/status").Revision == 3 })
+	if d := get[api.Status](r, "/v1/status").Devices[0]; !strings.Contains(d.Error, "never issued") {
+		t.Errorf("the device was taken back to the backup's rules: %+v", d)
+	}
+	returning := api.Join{Secret: secret, Credential: pki.NewSecret(), Name: "web-1", Unasked: true}
+	refused(r, "", "POST "+api.JoinRoute, returning, http.StatusConflict, "restored from a backup")
+	do[api.Joined](r, "POST "+api.JoinRoute, api.Join{Secret: secret, Credential: pki.NewSecret(), Name: "web-2"})
+
+	r.apply(strings.Replace(text, "tcp/5432", "tcp/6379", 1))
+	if h := next(t, db.programs, nil); h.Revision != 4 {
+		t.Errorf("the device was handed revision %d", h.Revision)
+	}
+	do[api.Joined](r, "POST "+api.JoinRoute, returning)
+}
+
+func TestAPlanNamesTheGroupsThatGetOtherDevices(t *testing.T) {
+	r := serving(t)
+	for edit, want := range map[[2]string][]string{
+		{"10.1.0.2}", "10.1.0.2, labels: {role: web}}"}: {"web"},
+		{"10.1.1.0/24", "10.1.2.0/24"}:                  {"web"},
+		{"  web-eu-*: {class: host}\n", ""}:             {"web"}, // Its machines fall under web-*.
+		{"10.1.0.2}", "10.1.0.9, labels: {role: db}}"}:  nil,
+	} {
+		plan := do[api.Plan](r, "POST /v1/plan", api.Proposal{Files: []policy.File{{Name: "policy.yaml", Text: strings.Replace(twoHosts, edit[0], edit[1], 1)}}})
+		if !slices.Equal(plan.Groups, want) || want != nil && !plan.Opens {
+			t.Errorf("%q changes the groups %v, and opens: %t", edit, plan.Groups, plan.Opens)
+		}
 	}
 }

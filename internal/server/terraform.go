@@ -128,7 +128,7 @@ func (f terraformFleet) Save(ctx context.Context, record []byte) error {
 func (f terraformFleet) Publish(ctx context.Context, p terraform.Publication) error {
 	proposal := api.Proposal{Files: p.Files, IfRevision: &p.Base, Message: "Terraform"}
 	next, err := f.check(ctx, proposal)
-	if err == nil {
+	if next.vouched = false; err == nil {
 		_, err = f.adopt(context.WithValue(ctx, callerKey{}, store.Credential{Name: p.Author}), proposal, next, p.Groups)
 	}
 	return err
