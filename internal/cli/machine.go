@@ -242,6 +242,9 @@ func (s *session) printLocalStatus(status agent.Status, state string) {
 		rows = append(rows, []string{name, fmt.Sprintf(format, args...)})
 	}
 	row("Rules", "%s", rulesWords[status.Rules])
+	if status.Adopted {
+		row("Mode", "adopted: only blocks and modules' ports are enforced")
+	}
 	switch {
 	case status.Paused && status.Pause.Until.IsZero():
 		row("Paused", "%s: nothing is filtered until %q", relative(status.Pause.Since), inState("sluice resume", state))

@@ -55,7 +55,7 @@ func (s *session) agent() *cobra.Command {
 			if here.policy != "" {
 				return s.runStandalone(ctx, here, c.Service)
 			}
-			return agent.Run(ctx, c)
+			return unanswered(agent.Run(ctx, c))
 		})
 	here.flags(cmd)
 	f := cmd.Flags()

@@ -9,9 +9,11 @@ import (
 	"io"
 	"net"
 	"os"
+	"os/signal"
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 
 	"sluice/internal/lab"
 )
@@ -54,12 +56,17 @@ func Run(ctx context.Context, out io.Writer, keep bool) (int, error) {
 type stage struct {
 	*lab.Fleet
 	out                                        io.Writer
+	stop                                       context.CancelFunc
 	edge, core, office, servers, internet, git *lab.Node
 	agents                                     map[*lab.Node]*lab.Process
 }
 
 func play(ctx context.Context, out io.Writer, keep bool) (err error) {
-	s := &stage{Fleet: &lab.Fleet{}, out: out, agents: map[*lab.Node]*lab.Process{}}
+	// A reader that goes away, with its pipe or its terminal, must end the demo without skipping the cleaning up.
+	ctx, stop := signal.NotifyContext(ctx, syscall.SIGHUP)
+	defer stop()
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // Sockets raise it too, so only a failed write counts.
+	s := &stage{Fleet: &lab.Fleet{}, out: out, stop: stop, agents: map[*lab.Node]*lab.Process{}}
 	if s.Binary, err = os.Executable(); err != nil {
 		return err
 	}
@@ -108,7 +115,9 @@ func (s *stage) build(l *lab.Lab) error {
 }
 
 func (s *stage) say(format string, args ...any) {
-	_, _ = fmt.Fprintf(s.out, format+"\n", args...) // Nobody is reading.
+	if _, err := fmt.Fprintf(s.out, format+"\n", args...); err != nil {
+		s.stop()
+	}
 }
 
 // show runs a command as the operator, and prints it with its output.
