@@ -20,32 +20,44 @@ import (
 // listenFor is how long a router that was tracking nothing watches its traffic before the first rules.
 const listenFor = time.Second
 
+// takeover is what was learnt of the open connections before a machine's first rules.
+type takeover struct {
+	// watched says that the traffic had to be watched.
+	watched bool
+	// accepted has the connections to the machine's listening ports, as their clients opened them.
+	accepted map[packet.Header]bool
+}
+
 // beginTracking prepares for a machine's first rules, so that they do not break what is open and permitted.
-// It reports whether it had to watch the traffic.
 //
 // The kernel takes whoever speaks first on an untracked connection for the one that opened it. If that
 // is the server, its packets would be refused. So connections have to be entered the right way round.
-func (m *Machine) beginTracking(mayWatch bool) (watched bool, err error) {
+func (m *Machine) beginTracking(mayWatch bool) (t takeover, err error) {
+	t.accepted = map[packet.Header]bool{}
 	if !mayWatch {
-		return false, m.trackOwnSockets()
+		return t, m.trackOwnSockets(t.accepted)
 	}
 	entries, err := m.tracker.Dump(nil)
 	if err == nil {
-		err = m.trackOwnSockets()
+		err = m.trackOwnSockets(t.accepted)
 	}
 	if err != nil || len(entries) > 0 || !hasForwarded() {
-		return false, err
+		return t, err
 	}
 	if _, err := m.kernel.Apply(nft.Tracking()); err != nil {
-		return false, err
+		return t, err
 	}
 	time.Sleep(listenFor)
-	return true, nil
+	t.watched = true
+	return t, nil
 }
 
 // turnRound mends the connections that were picked up from the server's side. The rules must be in
 // force by now, or the server's next packet could put the wrong entry back.
-func (m *Machine) turnRound(members program.Members, watched bool) error {
+//
+// Only one whose direction is in doubt gets the benefit of it. Most machines may send anywhere, so
+// nearly every connection that they refuse would be permitted the other way round.
+func (m *Machine) turnRound(members program.Members, t takeover) error {
 	entries, err := m.tracker.Dump(nil)
 	if err != nil {
 		return err
@@ -58,16 +70,42 @@ func (m *Machine) turnRound(members program.Members, watched bool) error {
 	r := reviewer{routes: routes, now: program.NewJudge(m.running, members)}
 	for _, entry := range entries {
 		c := newConnection(entry)
-		reverse := reversed(c.arrived)
-		joinedLate := watched && c.arrived.Proto == packet.UDP && c.Status.SeenReply() ||
-			c.ProtoInfo.TCP != nil && c.ProtoInfo.TCP.OriginalFlags&liberal != 0 && c.ProtoInfo.TCP.ReplyFlags&liberal != 0
-		if joinedLate && c.arrived == c.left && !r.passage(r.now, c, c.arrived).Passes() && r.passage(r.now, c, reverse).Passes() {
-			if err := errors.Join(ignoreGone(m.tracker.Delete(c.key())), m.track(reverse)); err != nil {
+		joinedLate := c.joinedLate() || t.watched && c.arrived.Proto == packet.UDP && c.Status.SeenReply()
+		if !joinedLate || c.arrived != c.left || t.accepted[c.arrived] {
+			continue
+		}
+		if t.accepted[reversed(c.arrived)] || !fromClient(c.arrived) && r.passesOnlyReversed(c) {
+			if err := m.turn(c); err != nil {
 				return err
 			}
 		}
 	}
 	return nil
+}
+
+// joinedLate reports whether a TCP connection is older than its entry.
+func (c connection) joinedLate() bool {
+	return c.ProtoInfo.TCP != nil && c.ProtoInfo.TCP.OriginalFlags&liberal != 0 && c.ProtoInfo.TCP.ReplyFlags&liberal != 0
+}
+
+// fromClient reports whether a header goes from a port that systems hand to clients, to one that they do not.
+func fromClient(h packet.Header) bool {
+	const firstEphemeral = 32768
+	return h.SrcPort >= firstEphemeral && h.DstPort < firstEphemeral
+}
+
+// seemsBackwards is for forwarded connections only, since the machine's own were entered from its sockets.
+func (r reviewer) seemsBackwards(c connection) bool {
+	return c.joinedLate() && c.arrived == c.left && fromClient(reversed(c.arrived)) && !r.routes.isOwn(c.arrived.Src) && !r.routes.isOwn(c.arrived.Dst)
+}
+
+func (r reviewer) passesOnlyReversed(c connection) bool {
+	return !r.passage(r.now, c, c.arrived).Passes() && r.passage(r.now, c, reversed(c.arrived)).Passes()
+}
+
+// turn replaces an entry by one in the other direction.
+func (m *Machine) turn(c connection) error {
+	return errors.Join(ignoreGone(m.tracker.Delete(c.key())), m.track(reversed(c.arrived)))
 }
 
 // liberal is conntrack's flag for a TCP connection whose window it cannot check, as it missed the
@@ -89,8 +127,8 @@ func (m *Machine) track(h packet.Header) error {
 	return nil
 }
 
-// trackOwnSockets enters the machine's own TCP connections. One on a listening port was opened from outside.
-func (m *Machine) trackOwnSockets() error {
+// trackOwnSockets enters the machine's own TCP connections. One on a listening port was opened from outside, and is noted in accepted.
+func (m *Machine) trackOwnSockets(accepted map[packet.Header]bool) error {
 	var sockets []*netlink.Socket
 	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
 		// A kernel without socket diagnostics, or without IPv6, leaves these to be picked up as they speak.
@@ -110,6 +148,7 @@ func (m *Machine) trackOwnSockets() error {
 		}
 		if listening[h.SrcPort] {
 			h = reversed(h)
+			accepted[h] = true
 		}
 		if err := m.track(h); err != nil {
 			return err

@@ -79,11 +79,11 @@ func (m *Machine) run(p *program.Program, rules *nft.Ruleset, members program.Me
 	if err != nil {
 		return r, err
 	}
-	watched := false
+	var found takeover
 	if !hadTable {
 		// Rules that have been taken away go back at once, without a look at the traffic first.
 		m.judged = nil
-		if watched, err = m.beginTracking(m.running == nil); err != nil {
+		if found, err = m.beginTracking(m.running == nil); err != nil {
 			return r, fmt.Errorf("taking over the open connections: %w", err)
 		}
 	}
@@ -96,7 +96,7 @@ func (m *Machine) run(p *program.Program, rules *nft.Ruleset, members program.Me
 	m.running, m.rules, m.members = p, rules, members
 
 	if !hadTable {
-		err = m.turnRound(members, watched)
+		err = m.turnRound(members, found)
 	}
 	if err == nil && !m.overrides.Paused {
 		r.Cut, err = m.review(members, false)

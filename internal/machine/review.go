@@ -87,6 +87,9 @@ const (
 	cut
 	// forget deletes the entry, so that the next packet is judged and translated afresh.
 	forget
+	// turn enters it the other way round. Under rules that passed both directions, nothing showed that
+	// it had been picked up from the server's side.
+	turn
 )
 
 // review checks every open connection against the running program, and returns how many it cut.
@@ -119,6 +122,8 @@ func (m *Machine) review(members program.Members, releaseOnly bool) (int, error)
 		switch fate := r.fate(c); {
 		case fate == forget:
 			err = m.tracker.Delete(c.key())
+		case fate == turn:
+			err = m.turn(c)
 		case fate == cut && !c.isCut():
 			marked := c.key()
 			marked.Mark = c.Mark | nft.CutMark
@@ -178,6 +183,8 @@ func (r reviewer) fate(c connection) fate {
 	}
 
 	switch {
+	case !c.isCut() && r.seemsBackwards(c) && r.passesOnlyReversed(c):
+		return turn
 	case !now.Passes() && (c.isCut() || before.Passes() || now.Held || !r.mayHavePassed(c)):
 		return cut
 	case stale && isTCP && c.Status.SeenReply():
