@@ -300,6 +300,12 @@ func TestAPortStaysClosedUntilItsContainerHasLeftIt(t *testing.T) {
 	h.until("it is back", func() bool { return strings.Contains(h.run("status"), "yet to leave") })
 	h.shut([]int{222}, friend, stranger)
 
+	// On an enforcing device, the policies would decide a port that is no module's. A rule has its say, as it had before the move.
+	h.apply(hostPolicy("enforcing")+`  - {action: accept, source: ["srv:10.4.0.50", "srv:2001:db8:4::50"], dest: fw}
+policies: [{source: srv, dest: fw, action: accept}]`, "--wait")
+	h.shut([]int{222}, stranger)
+	h.answers(222, "forge 22", friend)
+
 	h.sh(recreate)
 	h.answers(223, "forge 22", friend)
 	h.servers.Answer(222)

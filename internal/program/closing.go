@@ -29,11 +29,11 @@ func (p *Program) Vacated(earlier []module.Mapping) []module.Mapping {
 	})
 }
 
-// Closing returns the program with some machine ports closed to everyone. They are for containers that
-// have yet to leave a port which the policy no longer knows as theirs, and which an adopted device would not filter.
+// Closing returns the program with some machine ports closed like a module's that has no opening. They are for containers
+// that have yet to leave a port which the policy no longer knows as theirs, and which policies or adoption would let clients into.
 func (p *Program) Closing(mappings []module.Mapping) *Program {
 	filter := p.Tables[Filter]
-	if len(mappings) == 0 || !filter.Adopted {
+	if len(mappings) == 0 {
 		return p
 	}
 	var rules []*Rule
@@ -45,8 +45,14 @@ func (p *Program) Closing(mappings []module.Mapping) *Program {
 		}.Seal())
 		enforced = append(enforced, module.Boxes(group)...)
 	}
+	// The drops for modules' ports are the last rules to name services, as policies cannot.
+	at := len(filter.Rules)
+	for at > 0 && filter.Rules[at-1].Traffic.Services == nil {
+		at--
+	}
 	next := p.copy()
-	next.Tables[Filter] = filter.WithRules(append(rules, filter.Rules...))
-	next.Tables[Filter].Enforced = enforced
+	if next.Tables[Filter] = filter.WithRules(slices.Concat(filter.Rules[:at], rules, filter.Rules[at:])); filter.Adopted {
+		next.Tables[Filter].Enforced = enforced
+	}
 	return next
 }
