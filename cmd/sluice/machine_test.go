@@ -242,10 +242,13 @@ func TestARetiredMemberJoinsAgain(t *testing.T) {
 	for i := range 2 {
 		p := must(s.Spawn(t.Context(), s.edge, "edge", join...))
 		s.await(lab.Settled(1))
-		if p.Kill(); i == 0 {
+		if i == 0 {
+			p.Kill()
 			s.until("it has retired", func() bool { return !strings.Contains(s.run("status", "--json"), `"name": "web-1"`) })
 		}
 	}
+	s.run("devices", "retire", "web-1") // Its token is used up.
+	s.until("the machine says why it has no contact", func() bool { return strings.Contains(s.onEdge("status", "--local"), "turns this machine away") })
 	if n := strings.Count(s.Log("edge"), "msg=enrolled device=web-1"); n != 2 {
 		t.Errorf("it enrolled %d times", n)
 	}

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"net/http"
 	"slices"
 	"strings"
 	"sync"
@@ -121,6 +122,9 @@ func (a *agent) status() liveStatus {
 	if l := a.shown.Load(); l != nil {
 		_, report := l.latest()
 		s.Connected, s.Warning = l.connected.Load(), report.Warning
+		if err := l.failure.Load(); err != nil && !s.Connected && statusOf(*err) == http.StatusUnauthorized {
+			s.TurnedAway = "the server turns this machine away, and it keeps its last rules: " + (*err).Error()
+		}
 		if report.Failed != 0 {
 			s.Failure = "the latest program was not taken: " + report.Error
 		}

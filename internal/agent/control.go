@@ -37,6 +37,8 @@ type liveStatus struct {
 	Warning   string `json:"warning,omitempty"`
 	// Failure is why the latest program was not taken.
 	Failure string `json:"failure,omitempty"`
+	// TurnedAway is why the server does not accept the agent.
+	TurnedAway string `json:"turned_away,omitempty"`
 }
 
 func (g *guard) do(r request) error {

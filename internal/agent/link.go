@@ -71,6 +71,8 @@ type link struct {
 	turnedAway signal
 	guard      *guard
 	connected  atomic.Bool
+	// failure is why the last session ended.
+	failure atomic.Pointer[error]
 
 	mu      sync.Mutex
 	handout *api.Handout
@@ -103,6 +105,7 @@ func (l *link) run(ctx context.Context) {
 			l.connected.Store(true)
 			l.handed.raise() // A program that was waiting for contact can be decided now.
 		})
+		l.failure.Store(&err)
 		l.connected.Store(false)
 		if ctx.Err() != nil {
 			return

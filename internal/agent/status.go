@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"log/slog"
+	"slices"
 	"time"
 
 	"sluice/internal/api"
@@ -59,6 +60,11 @@ func Look(ctx context.Context, dir string) (s Status, err error) {
 	}
 	if last, _ := state.floor(); last.Program != nil { // Damage is in best.
 		s.Program = last.Program.Hash()
+		for _, server := range last.Program.Builtins.Server { // The agent learns of later replicas from these.
+			if id != nil && !slices.Contains(s.Servers, server.String()) {
+				s.Servers = append(s.Servers, server.String())
+			}
+		}
 	}
 	if s.Blocks = blocks.live(); pause != nil && !isOver(pause.Until) {
 		s.Paused, s.Pause = true, pause
@@ -77,6 +83,7 @@ func Look(ctx context.Context, dir string) (s Status, err error) {
 		note(live.Problem)
 		note(live.Warning)
 		note(live.Failure)
+		note(live.TurnedAway)
 	} else if s.Rules, err = state.compare(); err != nil {
 		return s, err
 	}
