@@ -177,7 +177,7 @@ func (f *Fleet) Locate(name string, addrs addrset.Set) {
 // A confirmation that is late, or is for something never handed out, changes nothing.
 func (f *Fleet) Confirm(name string, serial uint64, hash string) {
 	f.update(name, func(d *Device) {
-		if d.confirm(serial, hash) && d.Current() {
+		if d.confirm(serial, hash) && d.Current() && !d.Paused {
 			d.Skipped = false
 		}
 	})

@@ -2,6 +2,7 @@ package rollout
 
 import (
 	"slices"
+	"sync"
 
 	"sluice/internal/addrset"
 	"sluice/internal/program"
@@ -113,9 +114,17 @@ func (f *Fleet) Phases() map[string]Phase {
 	return phases
 }
 
-// WaitingFor names the devices that have a program to confirm, less the skipped ones.
+// WaitingFor names the devices that have a program to confirm or a pause that others hold for, less the skipped ones.
 func (f *Fleet) WaitingFor() []string {
-	return slices.DeleteFunc(f.Names(), func(name string) bool { return !f.Devices[name].counts() || f.Devices[name].Current() })
+	heldFor := sync.OnceValue(func() []string { return f.HeldFor(f.Names()...) })
+	return slices.DeleteFunc(f.Names(), func(name string) bool {
+		d := f.Devices[name]
+		awaited := !d.Current()
+		if !awaited && d.Paused {
+			_, awaited = slices.BinarySearch(heldFor(), name)
+		}
+		return !awaited || !d.counts()
+	})
 }
 
 // Converged reports whether every device that counts has confirmed its target.

@@ -171,9 +171,7 @@ func (s *server) rollout() api.Rollout {
 		if out.Phases[phase]++; st.troubles(name) != nil {
 			out.Troubled++
 		}
-		if out.Coarse = out.Coarse || d.Coarse; holding && d.Paused && d.Current() && !d.Skipped {
-			awaited = append(awaited, name)
-		}
+		out.Coarse = out.Coarse || d.Coarse
 	}
 	for _, g := range s.groups.Groups().ByName {
 		if g.Problem != "" {
