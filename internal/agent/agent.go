@@ -89,7 +89,7 @@ func Run(ctx context.Context, c Config) (err error) {
 	a.packets.tally = newTally(a.state, a.log)
 	defer a.serve(ctx, c.Service, a.status)()
 	if token != nil {
-		if id, err = a.join(ctx, *token); err != nil {
+		if id, err = a.join(ctx, *token, false); err != nil {
 			return err
 		}
 	}

@@ -86,11 +86,11 @@ func (a *agent) withGiven(servers []string) (all []string) {
 	return all
 }
 
-// join enrols the machine, and stores its identity.
-func (a *agent) join(ctx context.Context, token api.JoinToken) (*identity, error) {
+// join enrols the machine, and stores its identity. unasked says that no operator started this.
+func (a *agent) join(ctx context.Context, token api.JoinToken, unasked bool) (*identity, error) {
 	id := &identity{Servers: a.withGiven(token.Servers), Credential: pki.NewSecret(), Token: pki.Hash(token.Secret)}
 	hostname, _ := os.Hostname() // The server says so if it needs one.
-	request := api.Join{Secret: token.Secret, Credential: id.Credential, Name: a.config.Name, Hostname: hostname}
+	request := api.Join{Secret: token.Secret, Credential: id.Credential, Name: a.config.Name, Hostname: hostname, Unasked: unasked}
 	client := api.NewClient(id.Servers, pki.PinnedConfig(token.Pin), "")
 	defer client.Close()
 	for retry, start := new(backoff), time.Now(); id.Device == ""; {
@@ -129,7 +129,7 @@ func (a *agent) rejoin(ctx context.Context) *identity {
 		return nil
 	}
 	a.triedRejoin = time.Now()
-	id, err := a.join(ctx, *token)
+	id, err := a.join(ctx, *token, true)
 	if err != nil {
 		a.log.Warn("the server does not know this machine, and it could not enrol again", "error", err)
 	}
