@@ -190,7 +190,7 @@ func (x explainer) headers(h packet.Header) (headers []packet.Header, err error)
 func (x explainer) afterDNAT(f packet.Flow, action packet.Action) packet.Flow {
 	f.Header = action.Rewrite(f.Header, x.ownAddress(f.Family()))
 	if f.Out = ""; action.Verb != packet.Redirect {
-		f.Out = x.route(f.Dst, "")
+		f.Out = x.route(f.Dst, x.question.Out)
 	}
 	return f
 }
