@@ -312,6 +312,39 @@ policies: [{source: srv, dest: fw, action: accept}]`, "--wait")
 	h.answers(222, "servers", stranger)
 }
 
+func TestAPortThatIsBoundMoreNarrowlyStaysClosedElsewhere(t *testing.T) {
+	h, _, _, friend, stranger := newHost(t)
+	h.check(h.servers.StartDocker(t.Context(), ""))
+	h.project("forge", "[]", "{}")
+	recreate := "cd /var/srv/forge; docker compose -f compose.yaml -f " + h.Path("servers", "compose", "forge.yaml") + " up -d"
+	policy := func(first, second string) string {
+		return fmt.Sprintf(zones+`
+devices: {servers: {class: host, mode: adopted, addresses: [10.4.0.10, "2001:db8:4::10"], modules: forge}}
+modules:
+  forge:
+    containers: {app: {publish: ["%s3000:3000", "%s2222:22"]}}
+    listens: {port: 2222, source: ["srv:10.4.0.50", "srv:2001:db8:4::50"]}`, first, second)
+	}
+	h.serve()
+	h.apply(policy("", ""))
+	h.agent(h.servers)
+	h.await(lab.Settled(1))
+	h.sh(recreate)
+	h.answers(2222, "forge 22", friend)
+
+	h.apply(policy("127.0.0.1:", "0.0.0.0:"), "--wait")
+	h.shut([]int{3000, 2222}, stranger)
+	h.answers(2222, "forge 22", friend[:1])
+	if t.Failed() {
+		return
+	}
+	h.until("status says why", func() bool { return strings.Contains(h.run("status"), "yet to leave tcp/3000, tcp/2222") })
+
+	h.sh(recreate)
+	h.until("the container has left", func() bool { return !strings.Contains(h.sh("nft list ruleset")+h.run("status"), "yet to leave") })
+	h.answers(2222, "forge 22", friend[:1])
+}
+
 func TestOpeningsOutlastAFirewallsReload(t *testing.T) {
 	const iptables = `for t in iptables ip6tables; do printf '*filter\n:INPUT DROP\n-A INPUT -p icmpv6 -j ACCEPT\n-A INPUT -m conntrack --ctstate ESTABLISHED -j ACCEPT\nCOMMIT\n' | $t%s-restore; done`
 	const nftables = `nft 'flush ruleset; table inet filter { chain input { type filter hook input priority 0; policy drop; ct state established accept; meta l4proto ipv6-icmp accept; }; }'`

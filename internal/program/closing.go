@@ -3,6 +3,7 @@ package program
 import (
 	"slices"
 
+	"sluice/internal/addrset"
 	"sluice/internal/module"
 	"sluice/internal/packet"
 )
@@ -17,15 +18,15 @@ func (p *Program) Mappings() (mappings []module.Mapping) {
 	return mappings
 }
 
-// Vacated returns those of some earlier mappings whose machine port the program gives to no module.
+// Vacated returns those of some earlier mappings whose machine port, on some of its addresses, the program gives to no module.
 func (p *Program) Vacated(earlier []module.Mapping) []module.Mapping {
-	sockets := module.Sockets[bool]{}
+	given := map[packet.Service]addrset.Set{}
 	for _, m := range p.Mappings() {
-		sockets.Take(m, true)
+		given[m.Service()] = given[m.Service()].Union(module.Bound(m.Address))
 	}
 	return slices.DeleteFunc(slices.Clone(earlier), func(m module.Mapping) bool {
-		_, taken := sockets.Take(m, false)
-		return taken || m.Address.IsLoopback() || slices.ContainsFunc(p.Workloads.Openings, func(o Opening) bool { return o.Proto == m.Proto && o.Ports.Contains(m.Machine) })
+		daemons := func(o Opening) bool { return !o.Published && o.Proto == m.Proto && o.Ports.Contains(m.Machine) }
+		return given[m.Service()].Covers(module.Bound(m.Address)) || m.Address.IsLoopback() || slices.ContainsFunc(p.Workloads.Openings, daemons)
 	})
 }
 

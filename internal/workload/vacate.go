@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -120,10 +121,14 @@ func portsOf(s api.Survey) ports {
 	return p
 }
 
-func (p ports) use(m module.Mapping) use {
+// use passes over what is bound just as one of the successors is, which have the same port on fewer addresses.
+func (p ports) use(m module.Mapping, successors []module.Mapping) use {
 	u, bound := unused, module.Bound(m.Address)
+	succeeded := func(a netip.Addr) bool {
+		return slices.ContainsFunc(successors, func(s module.Mapping) bool { return s.Address == a && s.Collides(m) })
+	}
 	for _, one := range p.published {
-		if one.Proto != m.Proto || !one.Ports.Contains(m.Machine) || !bound.Overlaps(module.Bound(one.Address)) {
+		if one.Proto != m.Proto || !one.Ports.Contains(m.Machine) || !bound.Overlaps(module.Bound(one.Address)) || succeeded(one.Address) {
 			continue
 		}
 		if one.To.Port() == m.Inner || one.To.Port() == 0 || one.Ports.First != one.Ports.Last {
@@ -136,7 +141,7 @@ func (p ports) use(m module.Mapping) use {
 	}
 	for _, l := range p.listeners[m.Service()] {
 		switch {
-		case l.Address.IsLoopback() || !l.Address.IsUnspecified() && !bound.Contains(l.Address):
+		case l.Address.IsLoopback() || !l.Address.IsUnspecified() && !bound.Contains(l.Address) || succeeded(l.Address):
 		case l.Proxy:
 			return byContainer
 		case l.Program == "":
@@ -160,14 +165,15 @@ func (k *Keeper) review(p *program.Program, survey api.Survey) {
 			now := mappingsOf(m)
 			recreated := sync.OnceValue(func() bool {
 				return k.config.Hook != "" && !k.overrides.due(m) || now != nil && !slices.ContainsFunc(now, func(one module.Mapping) bool {
-					u := inUse.use(one)
+					u := inUse.use(one, nil)
 					return u == unused || u == byAnother
 				})
 			})
 			left := map[module.Mapping]bool{}
 			var staying []string
+			successors := p.Mappings()
 			for _, old := range p.Vacated(byModule[m.Name]) {
-				if u := inUse.use(old); u == byContainer {
+				if u := inUse.use(old, successors); u == byContainer {
 					staying = append(staying, old.Service().String())
 				} else {
 					left[old] = u == byAnother || recreated()
