@@ -63,3 +63,29 @@ func TestEnforcingKeepsAPermittedConnectionThatIsOlderThanAdoption(t *testing.T)
 		t.Error("the permitted connection was cut")
 	}
 }
+
+// Only the rules before, with their groups, show that a connection did not come in as a member who has since left.
+func TestALocalChangeCutsWhatAnEarlierOneLetIn(t *testing.T) {
+	const onlyGood = zones + firewalls + `
+groups: {good: {type: asn, members: 64501}, bad: {type: asn, members: 64500}}
+rules:
+  - {action: accept, source: "staff:+good", dest: fw}
+`
+	const both = onlyGood + `  - {action: accept, source: "staff:+bad", dest: fw}`
+	s := newSite(t)
+	s.check(s.Write("asn.csv", bad+","+bad+",64500,Bad\n"+good+","+good+",64501,Good\n"))
+	s.applyLocal(s.edge, both, ownSources...)
+	permitted, revoked := s.connect(s.office, good, s.edge, "10.1.0.1:1001"), s.connect(s.office, bad, s.edge, "10.1.0.1:1001")
+	if s.applyLocal(s.edge, onlyGood, ownSources...); !revoked.silent() {
+		t.Error("a connection has outlasted the rule for its group")
+	}
+
+	s.try(both, "1h")
+	revoked = s.connect(s.office, bad, s.edge, "10.1.0.1:1001")
+	if s.onEdge("confirm", "--undo"); !revoked.silent() {
+		t.Error("a connection has outlasted the change that let it in")
+	}
+	if !permitted.alive() {
+		t.Error("a permitted connection was cut")
+	}
+}

@@ -41,6 +41,7 @@ func (g *guard) keep(f floor) error {
 // locked out until then, so a found firewall that fails does not stop it.
 func (g *guard) undo(ctx context.Context, t trial, why string) (err error) {
 	best := g.state.best()
+	best.members = withEarlier(best.members, t.Groups)
 	if best.program != nil && g.untouched() != nil {
 		err = g.restore(best, true) // After a boot, the rules wait for no other program.
 	}

@@ -84,6 +84,9 @@ func openGuard(dir, hook string, log *slog.Logger, patience time.Duration) (g *g
 // open reads the overrides and connects to the kernel. It changes neither.
 func (g *guard) open() (err error) {
 	last, _ := g.state.floor() // Damage is reported when the floor is restored.
+	if t, _ := g.state.trial(); t.awaitsConfirm() {
+		last = t.floor // That is what has judged the open connections.
+	}
 	if g.machine, err = machine.Open(last.program()); err != nil {
 		return err
 	}

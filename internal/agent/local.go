@@ -68,6 +68,8 @@ func (l *Local) Restore() error { return l.restore(l.state.best(), false) }
 type Change struct {
 	program *program.Program
 	groups  map[string]live.Group
+	// earlier are the groups before the change.
+	earlier map[string]live.Group
 	keeper  *resolve.Keeper
 	// Failed are new groups that could not be resolved. The change cannot be applied if there are any.
 	Failed []live.Group
@@ -75,7 +77,20 @@ type Change struct {
 	Stale []live.Group
 }
 
-func (c Change) members() program.Members { return (&resolve.Groups{ByName: c.groups}).Members() }
+func (c Change) members() program.Members {
+	return withEarlier((&resolve.Groups{ByName: c.groups}).Members(), c.earlier)
+}
+
+// withEarlier adds the groups that only the program before had. Without them, a connection that one
+// of them let in would pass for that of a former member, which is not cut.
+func withEarlier(members program.Members, earlier map[string]live.Group) program.Members {
+	all := make(program.Members, len(members))
+	for name, g := range earlier {
+		all[name] = g.Members
+	}
+	maps.Copy(all, members)
+	return all
+}
 
 // Prepare resolves a program's live groups and changes nothing. Groups that are known already are
 // only asked for again if refresh is set. accept lists those whose result is taken even if suspect.
@@ -84,7 +99,8 @@ func (l *Local) Prepare(ctx context.Context, p *program.Program, specs map[strin
 	for _, name := range p.LiveGroups() {
 		used[name] = specs[name]
 	}
-	c := Change{program: p, keeper: newKeeper(l.state, sources, l.keeper.Groups().ByName, l.log)}
+	c := Change{program: p, earlier: l.keeper.Groups().ByName}
+	c.keeper = newKeeper(l.state, sources, c.earlier, l.log)
 	c.groups, c.Failed = c.keeper.Prepare(ctx, used, refresh, accept)
 	for _, name := range slices.Sorted(maps.Keys(c.groups)) {
 		if c.groups[name].Problem != "" {
