@@ -42,6 +42,9 @@ func (c *config) readActions() {
 	c.readFile(file{name: "actions", columns: []string{"action options"}, effect: always(importer.Feature), read: func(r row) error {
 		name, _, _ := strings.Cut(r.columns["action"], ":")
 		options := parseOptions(r.columns["options"])
+		if options["state"] != "" {
+			return importer.Unsupported("tie an action to a connection state", "write its rules in that state's section")
+		}
 		if options["builtin"] == "" {
 			c.actions[name] = action{options["inline"] != "", options["proto"], options["dport"]}
 		}

@@ -17,10 +17,16 @@ var (
 	dnsName   = regexp.MustCompile(`^([a-z0-9][a-z0-9-]{0,62}\.)+[a-z][a-z0-9-]{0,62}$`)
 )
 
+// errNoAddresses keeps an empty variable from standing for every address. Shorewall refuses such a line too.
+var errNoAddresses = errors.New("a list of addresses is empty; write them, or give its variable a value in params")
+
 // addresses reads a list of addresses and DNS names, with exclusions after "!". With names, it returns
 // the other addresses, and the exclusions must be taken from those of the names too.
 func (c *config) addresses(text string) (addrs addrset.Set, names []string, err error) {
-	included, excluded, _ := strings.Cut(unbracket.Replace(text), "!")
+	included, excluded, excludes := strings.Cut(unbracket.Replace(text), "!")
+	if excludes && excluded == "" {
+		return addrs, nil, errNoAddresses
+	}
 	if addrs = c.all(); included != "" {
 		if addrs, names, err = c.addressList(strings.TrimSuffix(included, ",")); err != nil {
 			return addrs, nil, err

@@ -114,7 +114,9 @@ func (l *ruleLine) idle(r row) []string {
 
 var (
 	grouped = regexp.MustCompile(`^(.+?):\((.+)\)$`)
-	nobody  = regexp.MustCompile(`(?i)^none(:.*)?$`)
+	// bareColon matches a zone or an interface with nothing after its colon. An IPv6 address may end in two.
+	bareColon = regexp.MustCompile(`[^:]:(\(\))?$`)
+	nobody    = regexp.MustCompile(`(?i)^none(:.*)?$`)
 )
 
 // alternatives splits a column such as net:(eth0:192.0.2.1),loc:(eth1).
@@ -134,6 +136,9 @@ func (l *ruleLine) read(r row) error {
 		for _, dest := range alternatives(r.columns["dest"]) {
 			if nobody.MatchString(source) || nobody.MatchString(dest) {
 				continue
+			}
+			if bareColon.MatchString(source) || bareColon.MatchString(dest) {
+				return errNoAddresses
 			}
 			if err := l.rule(r.with("source", source).with("dest", dest), call{}); err != nil {
 				return err

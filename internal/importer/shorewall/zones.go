@@ -156,7 +156,10 @@ func (c *config) readInterface(r row) (err error) {
 		return nil
 	}
 	addrs := c.all()
-	if nets := options["nets"]; nets != "" {
+	if nets, given := options["nets"]; given {
+		if nets == "" {
+			return errNoAddresses
+		}
 		if addrs, err = c.fixedAddresses(nets); err != nil {
 			return err
 		}
@@ -215,6 +218,9 @@ func (c *config) readHosts() {
 		}
 		if link != in.link {
 			return fmt.Errorf("interface %s is declared only by a wildcard; give it a line of its own", name)
+		}
+		if hosts == "" {
+			return errNoAddresses
 		}
 		addrs, err := c.fixedAddresses(hosts)
 		if err != nil {
