@@ -216,3 +216,17 @@ rules:
 	s.closed(s.office, good, edgeWeb)
 	hits(503)
 }
+
+// In IPv4 that goes without saying, as no block sees ARP.
+func TestBlockingARouterLeavesTheWayThroughIt(t *testing.T) {
+	s := newGuardedSite(t)
+	s.servers.Answer(22)
+	s.core.Answer(22)
+	s.enrolEdge(zones + firewalls + "policies: [{source: all, dest: all, action: accept}]\n")
+	s.run("block", "10.0.0.2", "fd00::2")
+	s.until("the blocks are there", func() bool { return len(s.local().Blocks) == 2 })
+	s.open(s.office, "", "10.4.0.10:22")
+	s.open(s.office, "", "[2001:db8:4::10]:22")
+	s.closed(s.edge, "", "[fd00::2]:22")
+	s.closed(s.core, "fd00::2", "[fd00::1]:22")
+}

@@ -133,6 +133,9 @@ func (b *builder) blockRules(blocks *Blocks, path path) (rules []rule) {
 	ends := []end{source, dest}
 	if far, _ := farEnd(path.srcOwn); path.srcOwn || path.dstOwn {
 		ends, rules = []end{far}, []rule{newRule("loopback is never blocked", far.loopback(), accept.stmt())}
+		// No block sees ARP. Without its IPv6 counterpart, blocking a router's address would cut off all that lies behind it.
+		discovery := icmpType(packet.ICMPv6).octets(packet.Range{First: 135, Last: 136})
+		rules = append(rules, newRule("neighbours are always found", implied(isFamily(packet.IPv6)), implied(isProto(packet.ICMPv6)), discovery, accept.stmt()))
 	}
 	for i, f := range packet.Families {
 		name := b.sharedSet(fmt.Sprintf("blocked_v%d", f), func() *set { return blocks.sets[i] })
