@@ -49,6 +49,8 @@ var hosts = strings.Fields(`
 	fw=2001:db8:ff::1 >fw=ff02::1 eth0=2001:db8:ff::2 eth0=2001:db8:bad::9 <eth0=2001:db8:1::10 <eth0=fe80::2
 	eth1=2001:db8:1::10 eth1=2001:db8:1::70 <eth1=fe80::2 eth2=2001:db8:2::10 eth3=2001:db8:3::10 ppp0=2001:db8:8::2`)
 
+const firstProbePort = 20000
+
 func probes(services []string) (flows []packet.Flow) {
 	end := func(host string) (string, netip.Addr) {
 		link, addr, _ := strings.Cut(strings.TrimLeft(host, "<>"), "=")
@@ -67,7 +69,7 @@ func probes(services []string) (flows []packet.Flow) {
 				source, _ := strconv.Atoi(port) // Without one, each flow has its own.
 				for _, s := range must(packet.ParseService(service)) {
 					if f.Proto, f.DstPort, f.SrcPort = s.Proto, s.Ports.First, uint16(source); source == 0 {
-						f.SrcPort = uint16(20000 + len(flows))
+						f.SrcPort = uint16(firstProbePort + len(flows))
 					}
 					if s.Proto.Family().Includes(f.Family()) {
 						flows = append(flows, f)
@@ -172,10 +174,16 @@ func compareImport(t *testing.T, archive *txtar.Archive) {
 			continue
 		case want != got && tally["different"] < 10:
 			// The kernel nearly always deals with a packet before the call that sends it returns. A busy one may not.
-			if again := original.send(f, i, time.Second/4); !closed(f) {
-				want = again
+			// Another source port keeps what the first try left in conntrack out of it.
+			for try := 1; want != got && try <= 2; try++ {
+				if f.SrcPort >= firstProbePort {
+					f.SrcPort += 15000
+				}
+				if again := original.send(f, try<<17+i, time.Second/4); !closed(f) {
+					want = again
+				}
+				got = imported.send(f, try<<17+i, time.Second/4)
 			}
-			got = imported.send(f, i, time.Second/4)
 		}
 		if want != got {
 			if tally["different"]++; tally["different"] <= 10 {

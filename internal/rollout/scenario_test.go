@@ -258,7 +258,9 @@ func (s *scenario) closes(device int, running *program.Program, revision int, h 
 		for _, in := range ins {
 			for _, out := range outs {
 				f := packet.Flow{Header: h, In: in, Out: out}
-				if (in != "" || out != "") && judge.Follow(f, nil).Passes() && plain.Filter(f).Action.Refuses() {
+				// What came from a zone and is now a container's is another flow, even if that passes too.
+				contained := plain.Device.IsBridge(in) && !running.Builtins.IsBridge(in)
+				if (in != "" || out != "") && judge.Follow(f, nil).Passes() && (contained || plain.Filter(f).Action.Refuses()) {
 					return true
 				}
 			}
