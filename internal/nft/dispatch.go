@@ -115,7 +115,8 @@ func (t *tableBuilder) dispatch(name string, e end, c program.Classifier, own bo
 	var wider []program.Link
 	targets := map[packet.Pattern]verdict{}
 	for _, link := range slices.Backward(c.Links) {
-		if slices.ContainsFunc(t.bridges, func(b program.Bridge) bool { return b.Pattern == link.Pattern }) {
+		// A gate's table may have bound the pattern, and then needs it for the bridge's exceptions.
+		if link.Bridge && slices.ContainsFunc(t.bridges, func(b program.Bridge) bool { return b.Pattern == link.Pattern }) {
 			continue // Its flows never come here.
 		}
 		prefix, isWild := link.Pattern.Prefix()
