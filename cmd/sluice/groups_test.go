@@ -258,7 +258,7 @@ func TestDeviceWithItsOwnResolver(t *testing.T) {
 	s := newSite(t)
 	s.internet.Answer(443)
 	s.dnsmasq(s.Control, "203.0.113.10")
-	s.start(strings.Replace(guestsMayReach("{web: {type: dns, members: www.example.test}}", "net:+web"), "transit: eth2", "transit: eth2, resolver: 127.0.0.1", 1))
+	s.start(strings.Replace(guestsMayReach("{web: {type: dns, members: www.example.test}}", "net:+web"), "transit: eth2", "transit: eth2, resolver: ['127.0.0.1:1', 127.0.0.1]", 1))
 	s.await(func(st api.Status) bool { return strings.Contains(st.Devices[1].Warning, "group web is stale here") })
 	s.open(s.office, "10.2.0.10", "203.0.113.10:443")
 

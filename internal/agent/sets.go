@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"net/netip"
 	"reflect"
 	"slices"
 	"strings"
@@ -60,9 +59,9 @@ func (s *fedSets) update(m api.SetUpdates) error {
 		}
 		g := storedGroup{Group: live.Group{Name: u.Name, Members: members}, Checksum: u.Checksum}
 		if u.Local != nil {
-			g.Spec, g.Resolver = u.Local.Spec, u.Local.Resolver
+			g.Spec, g.Resolvers = u.Local.Spec, u.Local.Resolvers
 		}
-		if g.Checksum != held.Checksum || g.Resolver != held.Resolver || !reflect.DeepEqual(g.Spec, held.Spec) {
+		if g.Checksum != held.Checksum || !slices.Equal(g.Resolvers, held.Resolvers) || !reflect.DeepEqual(g.Spec, held.Spec) {
 			s.groups[u.Name], s.unsaved[u.Name] = g, true
 		}
 	}
@@ -83,7 +82,7 @@ func (s *fedSets) save(state stateDir) (err error) {
 	s.mu.Unlock()
 	for name := range unsaved {
 		if g, ok := groups[name]; ok {
-			err = errors.Join(err, state.saveGroup(fedGroups, g.Group, g.Resolver))
+			err = errors.Join(err, state.saveGroup(fedGroups, g.Group, g.Resolvers))
 		} else {
 			err = errors.Join(err, state.removeGroup(fedGroups, name))
 		}
@@ -98,26 +97,26 @@ func (s *fedSets) save(state stateDir) (err error) {
 
 // ownLookups resolves DNS groups with the device's own resolver.
 type ownLookups struct {
-	state    stateDir
-	log      *slog.Logger
-	resolver netip.AddrPort
-	keeper   *resolve.Keeper
+	state     stateDir
+	log       *slog.Logger
+	resolvers live.Resolvers
+	keeper    *resolve.Keeper
 	// stop ends the keeper, and waits for that.
 	stop func()
 }
 
 // follow brings the lookups into line with what the server asks for.
 func (o *ownLookups) follow(ctx context.Context, fed map[string]storedGroup) error {
-	wanted, resolver := map[string]live.Group{}, netip.AddrPort{}
+	wanted, resolvers := map[string]live.Group{}, live.Resolvers(nil)
 	for name, g := range fed {
-		if g.Resolver.IsValid() {
-			wanted[name], resolver = live.Group{Name: name, Spec: g.Spec}, g.Resolver
+		if g.Resolvers != nil {
+			wanted[name], resolvers = live.Group{Name: name, Spec: g.Spec}, g.Resolvers
 		}
 	}
-	if o.keeper == nil || resolver != o.resolver {
+	if o.keeper == nil || !slices.Equal(resolvers, o.resolvers) {
 		o.stop()
 		saved, _ := LocalGroups(string(o.state)) // What is damaged is looked up again.
-		o.resolver, o.keeper = resolver, newKeeper(o.state, resolve.Config{Resolver: resolver}, saved, o.log)
+		o.resolvers, o.keeper = resolvers, newKeeper(o.state, resolve.Config{Resolvers: resolvers}, saved, o.log)
 		o.stop = func() {}
 		if err := o.adopt(wanted); err != nil {
 			return err
@@ -165,7 +164,7 @@ func (o *ownLookups) warning() string {
 
 func newKeeper(state stateDir, sources resolve.Config, saved map[string]live.Group, log *slog.Logger) *resolve.Keeper {
 	sources.CacheDir = state.path(downloadsDir)
-	return resolve.NewKeeper(resolve.New(sources), saved, func(g live.Group) error { return state.saveGroup(ownGroups, g, netip.AddrPort{}) }, log)
+	return resolve.NewKeeper(resolve.New(sources), saved, func(g live.Group) error { return state.saveGroup(ownGroups, g, nil) }, log)
 }
 
 // adoptOnly has a keeper keep the given groups and no others.

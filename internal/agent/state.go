@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
-	"net/netip"
 	"os"
 	"path/filepath"
 	"strings"
@@ -234,8 +233,8 @@ func (s stateDir) pause() (p *api.Pause, err error) {
 type storedGroup struct {
 	live.Group
 	Checksum string `json:"checksum"`
-	// Resolver is set for a DNS group that the server has this machine resolve itself.
-	Resolver netip.AddrPort `json:"resolver,omitzero"`
+	// Resolvers is set for a DNS group that the server has this machine resolve itself.
+	Resolvers live.Resolvers `json:"resolver,omitzero"`
 }
 
 func (s stateDir) groupPath(folder, name string) string {
@@ -267,8 +266,8 @@ func (s stateDir) groups(folder string) (map[string]storedGroup, error) {
 	return groups, errors.Join(errs...)
 }
 
-func (s stateDir) saveGroup(folder string, g live.Group, resolver netip.AddrPort) error {
-	return disk.Save(s.groupPath(folder, g.Name), stateFormat, storedGroup{g, g.Members.Checksum(), resolver})
+func (s stateDir) saveGroup(folder string, g live.Group, resolvers live.Resolvers) error {
+	return disk.Save(s.groupPath(folder, g.Name), stateFormat, storedGroup{g, g.Members.Checksum(), resolvers})
 }
 
 func (s stateDir) removeGroup(folder, name string) error {
@@ -278,7 +277,7 @@ func (s stateDir) removeGroup(folder, name string) error {
 // replaceOwnGroups makes the folder of groups resolved here hold exactly the given ones.
 func (s stateDir) replaceOwnGroups(before, after map[string]live.Group) (err error) {
 	for _, g := range after {
-		err = errors.Join(err, s.saveGroup(ownGroups, g, netip.AddrPort{}))
+		err = errors.Join(err, s.saveGroup(ownGroups, g, nil))
 	}
 	for name := range before {
 		if _, kept := after[name]; !kept && err == nil {

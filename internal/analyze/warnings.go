@@ -62,10 +62,10 @@ func (r *Revision) Warnings() policy.Problems {
 		if len(r.Devices[d.Name].Program.Workloads.Openings) > 0 && d.Class == policy.Host && d.Bounds.IsZero() && filtersOnTheWay {
 			warn(d.Pos, "give it addresses", "%s has no addresses, so its modules' ports are opened on the machine only, and on no device on the way", d.Name)
 		}
-		if resolver := d.Resolver.Addr(); resolver.IsValid() && !resolver.IsLoopback() {
-			e, err := r.Explain(d, Question{From: policy.FW, To: resolver.String(), Service: fmt.Sprintf("udp/%d", d.Resolver.Port())}, Situation{})
-			if err == nil && e.Verdict != packet.Accept {
-				warn(d.Pos, "accept dns from fw to it", "%s may not reach its own resolver %s (%s)", d.Name, resolver, e.Reason)
+		for _, resolver := range d.Resolvers {
+			e, err := r.Explain(d, Question{From: policy.FW, To: resolver.Addr().String(), Service: fmt.Sprintf("udp/%d", resolver.Port())}, Situation{})
+			if err == nil && e.Verdict != packet.Accept && !resolver.Addr().IsLoopback() {
+				warn(d.Pos, "accept dns from fw to it", "%s may not reach its own resolver %s (%s)", d.Name, resolver.Addr(), e.Reason)
 			}
 		}
 	}

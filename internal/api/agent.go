@@ -249,8 +249,8 @@ type SetUpdate struct {
 
 // Lookup is how a device resolves a DNS group.
 type Lookup struct {
-	Resolver netip.AddrPort `json:"resolver"`
-	Spec     live.Spec      `json:"spec"`
+	Resolvers live.Resolvers `json:"resolver"`
+	Spec      live.Spec      `json:"spec"`
 }
 
 // Apply returns the members after the update, and false if they do not come out as the server has them.

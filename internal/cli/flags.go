@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"sluice/internal/live"
 	"sluice/internal/policy"
 	"sluice/internal/resolve"
 )
@@ -26,9 +27,11 @@ func (src *sources) flags(cmd *cobra.Command) {
 
 func (src sources) config() (c resolve.Config, err error) {
 	if c = src.Config; src.resolver != "" {
-		if c.Resolver, err = policy.ParseResolver(src.resolver); err != nil {
-			err = usage("--resolver: %v", err)
+		resolver, err := policy.ParseResolver(src.resolver)
+		if err != nil {
+			return c, usage("--resolver: %v", err)
 		}
+		c.Resolvers = live.Resolvers{resolver}
 	}
 	return c, err
 }

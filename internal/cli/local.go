@@ -3,7 +3,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -53,7 +52,9 @@ func (s *session) readLocal(l local) (p localPolicy, err error) {
 	if p.device, err = pickDevice(p.revision, l.device); err != nil {
 		return p, err
 	}
-	p.sources.FeedDir, p.sources.Resolver = filepath.Dir(p.revision.Files[0].Name), cmp.Or(p.sources.Resolver, p.device.Resolver)
+	if p.sources.FeedDir = filepath.Dir(p.revision.Files[0].Name); p.sources.Resolvers == nil {
+		p.sources.Resolvers = p.device.Resolvers
+	}
 	return p, nil
 }
 

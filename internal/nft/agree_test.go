@@ -59,6 +59,9 @@ func expect(arriving packet.Flow, p program.Passage) (want sighting, ok bool) {
 	if f.Header == arriving.Header && p.DNAT != packet.Pass {
 		f.Header = p.DNAT.Rewrite(f.Header, f.Dst) // It is judged as it was asked for, and goes on as it was translated.
 	}
+	if p.DNAT.Verb == packet.DNAT && f.Header == arriving.Header && arriving.Out != "" && f.Out == "" {
+		return want, false // Conntrack has no mark for a translation that changes nothing, so it enters no container.
+	}
 	if packet.LinkScoped.Contains(f.Src) && (f.Out != "" || p.DNAT.Verb == packet.DNAT) || f.Src == f.Dst {
 		return want, false
 	}

@@ -3,12 +3,12 @@ package policy
 import (
 	"fmt"
 	"maps"
-	"net/netip"
 	"slices"
 	"strings"
 	"time"
 
 	"sluice/internal/addrset"
+	"sluice/internal/live"
 	"sluice/internal/packet"
 )
 
@@ -33,8 +33,8 @@ type Device struct {
 	// Links has the patterns of bindings and transit, most specific first.
 	Links      []*Link
 	Interfaces []Interface
-	// Resolver, if valid, is where the device looks up the names of DNS groups for itself.
-	Resolver netip.AddrPort
+	// Resolvers, if any, are where the device looks up the names of DNS groups for itself.
+	Resolvers live.Resolvers
 	// Forwarding says to turn the kernel's forwarding on.
 	Forwarding bool
 	// Adopted says that the device keeps the firewall it was found with.

@@ -32,7 +32,7 @@ func (p *parser) readDevices(parts []node) {
 		d.Fabric = value(o.get("fabric"), func(name string) (*Fabric, error) { return lookUp("fabric", p.Fabrics, name) })
 		readAddresses(d, o.get("addresses"))
 		d.Forwarding = value(o.get("forwarding"), asBool)
-		d.Resolver = value(o.get("resolver"), ParseResolver)
+		d.Resolvers = values(o.get("resolver"), ParseResolver)
 		d.Adopted = value(o.get("mode"), oneOf("mode", "enforcing", "adopted")) == "adopted"
 		if d.Ephemeral = value(o.get("ephemeral"), asDuration); d.Ephemeral != 0 && !d.IsTemplate() {
 			o.get("ephemeral").fail("only the machines of a template retire by themselves; remove it, or give the device a name like %s-*", d.Name)

@@ -22,9 +22,9 @@ const (
 )
 
 // resolvers returns the one that was chosen, or else the system's.
-func resolvers(chosen netip.AddrPort) ([]string, error) {
-	if chosen.IsValid() {
-		return []string{chosen.String()}, nil
+func resolvers(chosen live.Resolvers) ([]string, error) {
+	if chosen != nil {
+		return chosen.Strings(), nil
 	}
 	config, err := dns.ClientConfigFromFile("/etc/resolv.conf")
 	if err != nil || len(config.Servers) == 0 {

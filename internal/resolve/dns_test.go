@@ -50,7 +50,7 @@ func serveNames(t *testing.T) (*nameServer, *Resolver) {
 		<-started
 		t.Cleanup(func() { must(t, server.Shutdown()) })
 	}
-	c.Resolver = netip.MustParseAddrPort(tcp.Addr().String())
+	c.Resolvers = live.Resolvers{netip.MustParseAddrPort(tcp.Addr().String())}
 	return s, New(c)
 }
 
@@ -91,7 +91,7 @@ func TestAliases(t *testing.T) {
 			"other.test. 900 A 192.0.2.66", "x.test. 9 CNAME y.test.", "y.test. 9 CNAME x.test.", "dangling.test. 9 CNAME nothing.test.")
 		g := refresh(t, r, group(live.DNS, "a.test"))
 		expect(t, g, "192.0.2.1 2001:db8::1", "")
-		if wait := g.Next.Sub(g.Refreshed); wait != 30*time.Second || g.Source != "resolver "+r.Resolver.String() {
+		if wait := g.Next.Sub(g.Refreshed); wait != 30*time.Second || g.Source != "resolver "+r.Resolvers[0].String() {
 			t.Errorf("next after %v, source %q", wait, g.Source)
 		}
 		expect(t, refresh(t, r, group(live.DNS, "x.test")), "", "loop of aliases")

@@ -29,7 +29,7 @@ func must(t testing.TB, err error) {
 // config names no source outside the test, so that nothing falls back on a default.
 func config(t *testing.T) Config {
 	dir := t.TempDir()
-	return Config{ASNSource: filepath.Join(dir, "list"), Resolver: netip.MustParseAddrPort("127.0.0.1:0"), FeedDir: dir, CacheDir: t.TempDir()}
+	return Config{ASNSource: filepath.Join(dir, "list"), Resolvers: live.Resolvers{netip.MustParseAddrPort("127.0.0.1:0")}, FeedDir: dir, CacheDir: t.TempDir()}
 }
 
 func group(kind live.Type, members ...string) live.Group {

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"net/netip"
 	"net/url"
 	"os"
 	"path/filepath"
@@ -31,8 +30,8 @@ const RIPEstat = "https://stat.ripe.net/data/announced-prefixes/data.json"
 type Config struct {
 	// ASNSource is a URL or a file: a table, or an announced-prefixes service such as RIPEstat's.
 	ASNSource string
-	// Resolver is invalid for the system's.
-	Resolver netip.AddrPort
+	// Resolvers is nil for the system's.
+	Resolvers live.Resolvers
 	// FeedDir is where a feed's file is looked for. Confined keeps feeds from naming files outside it.
 	FeedDir  string
 	Confined bool
@@ -252,7 +251,7 @@ func (t *taker) matches(filter live.Filter, e entry) bool {
 }
 
 func (r *Resolver) refreshNames(ctx context.Context, g live.Group) live.Group {
-	servers, err := resolvers(r.Resolver)
+	servers, err := resolvers(r.Resolvers)
 	if err != nil {
 		return g.Fail(err.Error(), time.Now())
 	}

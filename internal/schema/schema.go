@@ -129,7 +129,7 @@ func Policy() *jsonschema.Schema {
 				key{"allow", "A link's own protocols, which pass ahead of the rules.", list(word(packet.Allowances...))},
 				key{"mss", "A cap on the TCP segment size.", text(1400, "pmtu")},
 			))},
-			key{"resolver", "A DNS server at which the device resolves DNS groups for itself.", text()},
+			key{"resolver", "DNS servers at which the device resolves DNS groups for itself.", list(text())},
 			key{"modules", "The modules that it runs: names, or names with settings.", &schema{AnyOf: []*schema{list(text()), named(object(
 				key{"ports", "Moves a mapping's machine side, as in {2222: 222}.", named(text())},
 				key{"expose", "Replaces who may reach a port. none is nobody.", named(selectors.CloneSchemas())},

@@ -82,7 +82,7 @@ func (st *state) caveat(e analyze.Explanation) string {
 		return "it is not enrolled, so it enforces nothing"
 	case !now.Current():
 		return "it has not confirmed this yet, and may be running an earlier program"
-	case st.revision.Policy.Match(e.Device).Resolver.IsValid() && len(e.LiveGroups) > 0:
+	case st.revision.Policy.Match(e.Device).Resolvers != nil && len(e.LiveGroups) > 0:
 		return "it resolves DNS groups itself, and may have other members than the server"
 	}
 	for _, f := range st.contacts[e.Device].report.Survey.Firewalls {

@@ -217,8 +217,8 @@ func (f *setFeed) updates(st *state, device string, groups *resolve.Groups) (upd
 			continue
 		}
 		now := sentSet{Version: versions[0], known: true}
-		if d, spec := match(st.revision, device), groups.ByName[name].Spec; d != nil && d.Resolver.IsValid() && spec.Type == live.DNS {
-			now.local = &api.Lookup{Resolver: d.Resolver, Spec: spec}
+		if d, spec := match(st.revision, device), groups.ByName[name].Spec; d != nil && d.Resolvers != nil && spec.Type == live.DNS {
+			now.local = &api.Lookup{Resolvers: d.Resolvers, Spec: spec}
 		}
 		if was := f.sent[name]; !was.known || was.Checksum != now.Checksum || !reflect.DeepEqual(was.local, now.local) {
 			updates, f.sent[name] = append(updates, update(name, was, now, versions)), now

@@ -19,6 +19,7 @@ import (
 	"sluice/internal/addrset"
 	"sluice/internal/api"
 	"sluice/internal/lab"
+	"sluice/internal/live"
 	"sluice/internal/pki"
 	"sluice/internal/policy"
 	"sluice/internal/resolve"
@@ -79,7 +80,7 @@ func start(t *testing.T, c Config) *running {
 	}
 	r, ready, done := &running{t: t, dir: c.Dir}, make(chan struct{}), make(chan error, 1)
 	c.Listen, c.Log, c.Ready = "127.0.0.1:0", slog.New(slog.NewTextHandler(&r.log, &slog.HandlerOptions{Level: slog.LevelDebug})), func() { close(ready) }
-	c.Sources = resolve.Config{ASNSource: "none.csv", Resolver: netip.MustParseAddrPort("127.0.0.1:1"), FeedDir: c.Sources.FeedDir, CacheDir: filepath.Join(c.Dir, "downloads")}
+	c.Sources = resolve.Config{ASNSource: "none.csv", Resolvers: live.Resolvers{netip.MustParseAddrPort("127.0.0.1:1")}, FeedDir: c.Sources.FeedDir, CacheDir: filepath.Join(c.Dir, "downloads")}
 	ctx, cancel := context.WithCancel(context.Background())
 	go func() { done <- Run(ctx, c) }()
 	r.stop = sync.OnceFunc(func() {

@@ -27,7 +27,7 @@ const created = `
 	address-groups/cdn {"name":"cdn","type":"asn","members":["64501","64500"],"refresh":"6h","description":"<b>"}
 	portgroups/web {"name":"web","proto":"TCP","ports":["443","080"]}
 	vars/WAN {"key":"WAN","value":"eth0"}
-	devices/edge {"name":"edge","class":"firewall","fabric":"core","resolver":["192.0.2.53"],"settings":{"log_level":"info"}}
+	devices/edge {"name":"edge","class":"firewall","fabric":"core","resolver":["192.0.2.53","192.0.2.54"],"settings":{"log_level":"info"}}
 	devices/edge/bindings/net {"device":"edge","zone":"net","interfaces":["$WAN"]}
 	web rules {"priority":0,"action":"Accept","source":["lan"],"dest":["net:+asn_cdn"],"portgroup":"web"}
 	out policies {"priority":10,"source":"dmz","dest":"net","action":"accept","log":"info"}

@@ -161,12 +161,11 @@ func (t *translation) readDevices() {
 		if t.vetName("name", "devices", d.Name, entry{{"class", m.class}}); strings.Contains(d.Name, "*") {
 			t.invalid("name", "templates are not supported through Terraform; name one device")
 		}
-		switch resolvers := t.list("resolver", d.Resolver); {
-		case len(resolvers) > 1:
-			t.invalid("resolver", "more than one resolver is not supported by Sluice; keep one")
-		case len(resolvers) == 1:
-			parsed(t, "resolver", resolvers[0], policy.ParseResolver)
-			m.options = append(m.options, pair{"resolver", resolvers[0]})
+		if resolvers := t.list("resolver", d.Resolver); len(resolvers) > 0 {
+			for _, resolver := range resolvers {
+				parsed(t, "resolver", resolver, policy.ParseResolver)
+			}
+			m.options = append(m.options, pair{"resolver", resolvers})
 		}
 		for _, name := range slices.Sorted(maps.Keys(d.Settings)) {
 			switch field, value := "settings."+name, d.Settings[name]; name {

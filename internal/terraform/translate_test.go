@@ -252,7 +252,7 @@ func TestWritesThatAreInvalidInThemselvesAreRefusedAtOnce(t *testing.T) {
 
 		`PUT devices/d {"name":"d","class":"router","settings":{"table_name":"other"}}`:       `422: settings.table_name: "other" is not supported`,
 		`PUT devices/d {"name":"d","class":"router","settings":{"colour":"red"}}`:             `422: settings: "colour" is not supported`,
-		`PUT devices/d {"name":"d","class":"router","resolver":["192.0.2.1","192.0.2.2"]}`:    "422: resolver: more than one",
+		`PUT devices/d {"name":"d","class":"router","resolver":["192.0.2.1","192.0.2.x"]}`:    "422: resolver: \"192.0.2.x\" is not",
 		`PUT devices/d/bindings/z {"device":"d","zone":"z","interfaces":["eth 0"]}`:           `422: interfaces: "eth 0" is not an interface name`,
 		`POST hosts {"device":"d","zone":"z","interface":"eth0","dynamic":true}`:              "422: dynamic: ",
 		`POST snat {"action":"masquerade","source":"a","egress":"b","probability":0}`:         "422: probability: ",
