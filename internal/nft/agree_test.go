@@ -216,7 +216,11 @@ func TestKernelHoldsWhatGatesHold(t *testing.T) {
 			f, via := randomFlow(r, plain)
 			passage := judge.Follow(f, route(via))
 			want, ok := expect(f, passage)
-			if !ok || !passage.Held && n >= flowsPerPolicy {
+			// Flows on an interface that stops being a bridge are not staged.
+			wasBridge := func(g program.Gate) bool {
+				return g.Was.Source.Link(f.In).Bridge && !p.Builtins.IsBridge(f.In) || g.Was.Dest.Link(via).Bridge && !p.Builtins.IsBridge(via)
+			}
+			if !ok || !passage.Held && n >= flowsPerPolicy || slices.ContainsFunc(p.Gates, wasBridge) {
 				continue
 			}
 			got := rig.send(f, via)
